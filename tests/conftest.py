@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import warnings
 from functools import cached_property
@@ -105,6 +106,14 @@ def backend(request, monkeypatch):
 def any_path(request, monkeypatch):
     """Every backend, with each instruction set that this CPU has."""
     return usable(request, monkeypatch)
+
+
+@pytest.fixture
+def forked_engines(monkeypatch):
+    """The benchmark's processes come from one server that has done their imports. The slow tests spawn theirs."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["mink.benchmark.processes"])
+    monkeypatch.setattr("mink.benchmark.processes.get_context", lambda _: context)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 MINK = [sys.executable, "-m", "mink"]
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def read_json(path):
@@ -41,7 +42,7 @@ def same_weights(first, second):
 @contextmanager
 def started(*command, **environment):
     """In a process group of its own, as a terminal or a scheduler would start it. Nothing of it outlives the block."""
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"} | environment
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK} | environment
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(list(map(str, command)), env=environment, start_new_session=True, **pipes) as process:
         try:

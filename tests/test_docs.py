@@ -6,7 +6,10 @@ import sys
 import pytest
 
 from mink.paths import ROOT
+from tests.cli.conftest import mink
 from tests.scans import write_folder
+
+__all__ = ["mink"]
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -22,14 +25,14 @@ def test_python_examples_run(page, tmp_path):
     assert (result.returncode, result.stderr) == (0, "")
 
 
-def test_the_training_guide_s_commands_run(tmp_path):
+def test_the_training_guide_s_commands_run(mink, tmp_path):
     write_folder(tmp_path / "scans")
     train, evaluate = map(
         shlex.split, blocks(ROOT / "docs" / "training.md", "bash")[0].replace("\\\n", "").splitlines()
     )
     for command in ([*train, "trainer.max_steps=2"], evaluate):
-        result = subprocess.run([sys.executable, "-m", *command], capture_output=True, text=True, cwd=tmp_path)
-        assert "mIoU" in result.stdout, result.stderr
+        result = mink(*command[1:])
+        assert (command[0], "mIoU" in result.out) == ("mink", True), result.err
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -53,6 +53,7 @@ def test_a_peer_s_twin_computes_the_same(peer, make, dimension):
             assert_close(forward(features), expected, rtol=0, atol=1e-4 * float(expected.detach().abs().max()))
 
 
+@pytest.mark.usefixtures("forked_engines")
 def test_a_peer_that_fails_is_named_and_timed_in_the_next_case():
     names, rows = ["mink", "mink.compat"], rows_of(3)
     with engine_processes(names, "cpu", CPU) as processes:

@@ -10,9 +10,13 @@ from tests.scans import write_folder
 
 
 @pytest.fixture
-def mink(monkeypatch, capsys, tmp_path):
+def mink(monkeypatch, request, tmp_path):
     """Runs the command in this process, from an empty folder. Any exception but an exit would be a traceback."""
     monkeypatch.chdir(tmp_path)
+    # Hydra composes each config once more only to read `hydra.mode`, which none sets. That is a fifth of a short run.
+    monkeypatch.setattr("hydra._internal.hydra.Hydra.get_mode", lambda *_, **__: None)
+    # A test asks for `capfd` to hear from the command's own processes too.
+    capture = request.getfixturevalue("capfd" if "capfd" in request.fixturenames else "capsys")
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["mink", *map(str, arguments)])
@@ -21,7 +25,7 @@ def mink(monkeypatch, capsys, tmp_path):
             status = 0
         except SystemExit as exit:
             status = exit.code
-        return SimpleNamespace(status=status, **capsys.readouterr()._asdict())
+        return SimpleNamespace(status=status, **capture.readouterr()._asdict())
 
     return run
 

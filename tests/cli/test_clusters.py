@@ -9,7 +9,19 @@ import torch
 import yaml
 from lightning_fabric.plugins.environments.lightning import find_free_network_port
 
-from tests.runs import MINK, curve, ended, history, read_json, run, same_weights, started, wait_for_step, weights
+from tests.runs import (
+    LOOPBACK,
+    MINK,
+    curve,
+    ended,
+    history,
+    read_json,
+    run,
+    same_weights,
+    started,
+    wait_for_step,
+    weights,
+)
 from tests.scans import write_las, yard
 
 
@@ -26,12 +38,13 @@ def assert_one_process_gives_the_same_score(mink, folder):
     assert read_json(f"{folder}/metrics.json")["confusion"] == read_json("alone/metrics.json")["confusion"]
 
 
-def test_two_processes_share_batch_norm_and_count_each_scene_once(mink, command):
+def test_two_processes_share_batch_norm_and_count_each_scene_once(mink, command, capfd, monkeypatch):
     """With weights that stand still, the statistics are those of one process with both samples in its batch."""
     still = [*command, "optim.lr=0", "trainer.max_steps=6", "predictions=true"]
-    result = run(*MINK, *still, "trainer.devices=2")
-    assert (result.returncode, result.stderr) == (0, "")
-    assert result.stdout.count("majority-class guess") == 1
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
+    result = mink(*still, "trainer.devices=2")
+    assert (result.status, result.err) == (0, "")
+    assert result.out.count("majority-class guess") == 1
     mink(*still, "data.batch_size=2", "output_dir=single")
     torch.testing.assert_close(weights("run"), weights("single"), rtol=1e-4, atol=1e-5)
     assert [row["val_miou"] for row in history("run")] == [row["val_miou"] for row in history("single")]

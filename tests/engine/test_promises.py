@@ -212,26 +212,27 @@ def live_tensors():
 
 
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="reads Linux's count of resident memory")
-def test_memory_returns_to_its_baseline_without_the_collector(network):
-    """A batch's tables and maps take about 0.5 MB, so keeping even a tenth of them would show."""
+@pytest.mark.parametrize(("batches", "allowed"), [(100, 12), pytest.param(1000, 25, marks=pytest.mark.slow)])
+def test_memory_returns_to_its_baseline_without_the_collector(network, batches, allowed):
+    """A batch's tables and maps take about 0.5 MB. Keeping a quarter of them shows, and in the long run a tenth."""
     fixed = cloud(count=50, backend="cpu").coordinates
 
     def train(seeds):
         for seed in seeds:
             output = network(cloud(seed, count=200 + seed * 37 % 800, backend="cpu"))
             F.pool(output, Kernel.cube(3), "sum", target=fixed).features.sum().backward()
-            if seed == 500:
+            if seed == 150:
                 with pytest.raises(InputError):
                     network(output)
 
-    train(range(100))
+    train(range(50))
     gc.collect()
     gc.disable()
     try:
         tensors, megabytes = live_tensors(), resident_megabytes()
-        train(range(100, 1100))
+        train(range(100, 100 + batches))
         assert live_tensors() == tensors
-        assert resident_megabytes() < megabytes + 25
+        assert resident_megabytes() < megabytes + allowed
     finally:
         gc.enable()
 

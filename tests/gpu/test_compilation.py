@@ -79,7 +79,7 @@ def check_launch(launch, architecture):
         assert launch["wide_async_copies"] > 0, launch
 
 
-@pytest.mark.parametrize("architecture", SHARED_MEMORY)
+@pytest.mark.parametrize("architecture", [*(pytest.param(older, marks=pytest.mark.slow) for older in (80, 89)), 90])
 @pytest.mark.parametrize("kernel", ["convolve", "weight_gradient"])
 def test_triton_uses_tensor_cores_and_async_copies_within_registers_and_shared_memory(architecture, kernel):
     launches = [launch for launch in usual_launches(architecture) if launch["kernel"] == kernel]

@@ -23,20 +23,21 @@ def metrics(folder):
 
 
 def test_a_table_runs_and_is_kept(mink, cells, out):
-    assert mink("reproduce", "table=4", *SMOKE).status == 0
+    one_row = "reproduce", "table=4", *SMOKE, "rows=2", "trainer.max_steps=2"
+    assert mink(*one_row).status == 0
     assert (out / "table.md").read_text().startswith("# Table 4: S3DIS, tested on area 5 (simulated)")
     found, result = cells(out), out / "minknet32/seed_0/metrics.json"
     assert float(found["MinkowskiNet32", "mAcc"]["ours"]) == metrics(result.parent)["macc"]
     assert found["PointNet", "mIoU"].items() >= {"published": "41.09", "ours": "", "status": "published only"}.items()
     written = result.stat().st_mtime_ns
 
-    changed = mink("reproduce", "table=4", *SMOKE, "optim.lr=0.5")
+    changed = mink(*one_row, "optim.lr=0.5")
     assert changed.status == 1
     assert "optim.lr was 0.1 and is 0.5" in changed.out
     assert cells(out)["MinkowskiNet32", "mAcc"].items() >= {"ours": "", "status": "settings changed"}.items()
     assert "holds table=4 at scale=smoke" in mink("reproduce", "table=5", *SMOKE).err
 
-    assert mink("reproduce", "table=4", *SMOKE, "rows=1", "trainer.log_every=5").status == 0
+    assert mink(*one_row, "trainer.log_every=5").status == 0
     assert (cells(out), result.stat().st_mtime_ns) == (found, written)
 
 
@@ -73,8 +74,8 @@ def test_temporal_averaging_over_seeds(run_plan, cells, out):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("table", "rows"), [(1, 2), (2, 6), (3, 4), (5, 3), (6, 3)])
-def test_the_other_tables_run(mink, cells, out, table, rows):
+@pytest.mark.parametrize(("table", "rows"), [(1, 2), (2, 6), (3, 4), (4, 2), (5, 3), (6, 3)])
+def test_every_row_of_a_table_runs(mink, cells, out, table, rows):
     assert mink("reproduce", f"table={table}", *SMOKE).status == 0
     assert len({method for (method, _), cell in cells(out).items() if cell["ours"]}) == rows
 
