@@ -1,5 +1,6 @@
 # Every target does its own set-up, in .venv.
 PYTHON ?= python3
+# On Linux this is the build for NVIDIA GPUs, and mink takes a GPU where torch can use one.
 TORCH ?= torch==2.13.0
 
 BIN := .venv/bin
@@ -8,6 +9,10 @@ PIP := $(BIN)/python -m pip install --quiet
 PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2 --dist worksteal
 # pip does not notice an edit to the C++, so make does.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
+# With no compiler mink installs without its extension. No stamp is left then, so the next run tries again.
+stamp_if_built = @if $(BIN)/python -c 'import importlib.util as u; raise SystemExit(not u.find_spec("_mink_native"))'; \
+	then touch $(1); \
+	else echo 'The fast CPU backend was not built. Install a C++20 compiler, such as g++, and run make again.' >&2; fi
 
 .PHONY: demo test test-full lint install
 
@@ -37,8 +42,8 @@ install: .venv/install.stamp
 
 .venv/install.stamp: .venv/torch.stamp $(BUILD_INPUTS)
 	$(PIP) -e .
-	touch $@
+	$(call stamp_if_built,$@)
 
 .venv/dev.stamp: .venv/torch.stamp $(BUILD_INPUTS)
 	$(PIP) -e '.[dev]'
-	touch $@ .venv/install.stamp
+	$(call stamp_if_built,$@ .venv/install.stamp)

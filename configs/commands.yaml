@@ -1,4 +1,9 @@
-# What every command shares.
+# What every command shares. `--help` prints the settings of these files with their comments.
+defaults:
+  - _self_
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
 plugins: []  # modules or .py files, which register networks, datasets, transforms or losses of your own
 
 # mink writes the run folder itself, once it knows that the run can start. Hydra writes nothing.
@@ -11,9 +16,3 @@ hydra:
   output_subdir: null
   job:
     chdir: false
-  help:
-    template: |-
-      ${hydra.help.header}
-      Settings, as key=value (docs/configuration.md explains each):
-
-      $CONFIG

@@ -3,8 +3,6 @@ defaults:
   - engine: default
   - tta: none
   - _self_
-  - override hydra/job_logging: none
-  - override hydra/hydra_logging: none
 
 checkpoint: ???  # a run's model.safetensors
 input: ???  # a scan, or a folder of them
@@ -15,10 +13,3 @@ columns: null  # names for a text file with no header, as in [x,y,z,_,intensity]
 overwrite: false  # label again what is already in output
 memory_gb: 2.0  # for points and network; a scene that needs more is cut into tiles
 margin_voxels: null  # how far beyond itself a tile sees; full is the receptive field, and null a quarter of that
-
-hydra:
-  help:
-    header: |
-      Label a file, or a folder of them. docs/predict.md has the formats and the details.
-
-        mink predict checkpoint=runs/aerial/model.safetensors input=tiles output=labelled

@@ -4,5 +4,5 @@ defaults:
   - engine: default
   - _self_
 
-output_dir: runs/${now:%Y-%m-%d_%H-%M-%S}${job_suffix:}
-seed: 0
+output_dir: runs/${now:%Y-%m-%d_%H-%M-%S}${job_suffix:}  # the folder for the results
+seed: 0  # of all that is random

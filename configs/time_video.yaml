@@ -5,8 +5,6 @@ defaults:
   - model: minknet20
   - crf: trilateral
   - logger: csv
-  - override hydra/job_logging: none
-  - override hydra/hydra_logging: none
 
 data:
   name: semantickitti  # or another dataset of sequences, such as synthia
@@ -18,10 +16,3 @@ timing:
   extent: 50.0  # the side of the cube about the sensor that is kept of each frame
   warmups: 1
   repeats: 3
-
-hydra:
-  help:
-    header: |
-      Time a 3D network, its 4D form and the 4D form with the CRF on one video.
-
-        python -m mink.cli.time_video data.root=DIR timing.frames=7

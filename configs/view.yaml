@@ -4,14 +4,11 @@ defaults:
   - _self_
   - data: null
   - time: null
-  # A view has no use for these four, but experiments choose them.
-  - model: null
-  - crf: null
-  - optim: null
-  - loss: null
+  - model: null  # unused, but experiments choose one
+  - crf: null  # unused, but experiments choose one
+  - optim: null  # unused, but experiments choose one
+  - loss: null  # unused, but experiments choose one
   - experiment: null
-  - override hydra/job_logging: none
-  - override hydra/hydra_logging: none
 
 input: null  # a scan; null shows a sample of data=NAME, of experiment=NAME, or of the checkpoint's own dataset
 data:
@@ -23,7 +20,7 @@ data:
 split: null  # null is the validation split, or the training one with augment=true
 sample: 0  # a scene's number or name
 augment: false  # true shows the voxels of one training draw: cropped and augmented
-seed: 0
+seed: 0  # of that draw
 
 checkpoint: null  # a model.safetensors, which makes the prediction
 prediction_field: null  # or the field of the input that holds one; null takes predicted_label, if it is there
@@ -39,11 +36,3 @@ hide_top: 0  # the share of the height to cut off; 0.3 opens a room
 max_points: 5000000  # a larger cloud is thinned at random
 point_size: null  # in pixels; null follows the density
 width: 1600  # of the PNG, in pixels
-
-hydra:
-  help:
-    header: |
-      Show a file, a dataset's sample or a prediction, in a window or as a PNG. docs/view.md has the details.
-
-        mink view input=tile.laz checkpoint=runs/aerial/model.safetensors output=tile.png
-        mink view experiment=aerial data.root=DIR augment=true

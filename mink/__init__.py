@@ -38,7 +38,7 @@ _ENGINE_MODULES = {
     "cat": "tensor",
     "voxelize": "operators.points",
 }
-_HEAVIER_PACKAGES = ("compat", "data", "inference")
+_HEAVIER_PACKAGES = ("compat", "data", "inference", "training")
 
 
 def __getattr__(name: str) -> Any:

@@ -3,6 +3,8 @@
 import difflib
 import math
 import numbers
+import shlex
+import sys
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
@@ -47,6 +49,11 @@ def suggest(name: str, choices: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(name, known, n=1) or difflib.get_close_matches(name.lower(), known, n=1)
     guess = f"Did you mean '{nearest[0]}'? " if nearest else ""
     return f"{guess}The choices are: {', '.join(known) or 'none'}."
+
+
+def install_hint(extra: str) -> str:
+    """The sentence that ends a message about a missing `extra`. Its command works from any folder and shell."""
+    return f"Run: {shlex.quote(sys.executable)} -m pip install 'mink-sparse[{extra}]'"
 
 
 def choose(options: Mapping[str, Option], name: str, setting: str) -> Option:

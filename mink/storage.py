@@ -1,18 +1,20 @@
 """What all stored formats share: they appear whole or not at all, and they carry a version."""
 
+import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from mink.errors import InputError
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the name `path` only once it is written in full."""
+    """A file that takes the name `path` only once it is written in full. Its folder is made if need be."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
@@ -35,6 +37,21 @@ def scratch_beside(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as file:
         file.write(text.encode())
+
+
+def write_record(path: Path, version: int, record: Mapping[str, Any]) -> None:
+    """As JSON, led by its format's `version`."""
+    write_text(path, json.dumps({"format_version": version, **record}, indent=2, allow_nan=False) + "\n")
+
+
+def read_record(path: Path, version: int, *keys: str) -> list[Any]:
+    """The values of `keys` in a run's file from `write_record`."""
+    try:
+        record = json.loads(path.read_bytes())
+        check_version(path, record["format_version"], version)
+        return [record[key] for key in keys]
+    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
+        raise InputError(f"{path} is damaged. Start again in another output_dir.") from None
 
 
 def check_version(path: Path, found: object, supported: int) -> None:

@@ -1,4 +1,4 @@
-max_steps: 1000
+max_steps: 1000  # the run's length
 precision: float32  # or bfloat16 or float16, as autocast while training
 accumulate: 1  # batches whose gradients make one step
 ema_decay: null  # such as 0.999: save and score a moving average of the weights

@@ -14,7 +14,7 @@ from mink.engine.backends.cpu import instruction_sets, native
 from mink.engine.backends.cuda.backend import CudaBackend
 from mink.engine.backends.cuda.self_check import SelfCheckError
 from mink.engine.backends.cuda.sources import source_hash
-from mink.errors import BackendError, InputError
+from mink.errors import BackendError, InputError, install_hint
 from mink.nn.functional import conv
 from mink.reporting.provenance import provenance
 
@@ -26,9 +26,6 @@ _SPCONV_EXTRAS = {"spconv": r"spconv[-_]cu\d+", "spconv-cpu": "spconv"}
 
 
 def main(arguments: list[str]) -> None:
-    if arguments in (["--help"], ["-h"]):
-        logger.info("usage: mink doctor\n\nShows versions and hardware, and checks each backend on a small case.")
-        return
     if arguments:
         raise InputError(f"mink doctor takes no arguments, and got '{arguments[0]}'.")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -46,7 +43,9 @@ def describe_extras() -> dict[str, str]:
     names = [distribution.name or "" for distribution in metadata.distributions()]
     found = {extra: any(re.fullmatch(build, name) for name in names) for extra, build in _SPCONV_EXTRAS.items()}
     found |= {extra: find_spec(module) is not None for extra, module in _EXTRAS.items()}
-    return {extra: "installed" if is_there else "not installed" for extra, is_there in found.items()}
+    return {
+        extra: "installed" if is_there else f"not installed. {install_hint(extra)}" for extra, is_there in found.items()
+    }
 
 
 def _section(title: str, facts: dict[str, object] | dict[str, str]) -> None:

@@ -8,16 +8,17 @@ import numpy as np
 
 from mink.cli.data_settings import with_absolute_root
 from mink.cli.launch import launch
-from mink.cli.messages import log_file, show
-from mink.cli.settings import RunSettings, import_plugins
+from mink.cli.messages import log_file
+from mink.cli.plugins import import_plugins
+from mink.cli.scores import report_scores
+from mink.cli.settings import RunSettings, TtaSettings
 from mink.data import DATASETS, Window
 from mink.data.cache import Cache
 from mink.data.scenes import Scenes
 from mink.errors import InputError
-from mink.inference import Scores, Segmenter, Views, load_model
+from mink.inference import Segmenter, Views, load_model
 from mink.inference.evaluation import Evaluation
-from mink.reporting.run_folder import RunFolder
-from mink.reporting.tables import score_table
+from mink.inference.metrics import Scores
 from mink.storage import scratch_beside
 
 logger = logging.getLogger(__name__)
@@ -30,22 +31,12 @@ class AverageSettings:
 
 
 @dataclass
-class ViewSettings:
-    rotations: int
-    flip: bool
-    scales: list[float]
-
-    def views(self) -> Views:
-        return Views(self.rotations, self.flip, tuple(self.scales))
-
-
-@dataclass
 class EvaluateSettings(RunSettings):
     checkpoint: Any
     split: str | None
     data: dict[str, Any]
     average: AverageSettings
-    tta: ViewSettings
+    tta: TtaSettings
     predictions: bool
 
 
@@ -115,15 +106,3 @@ def _pooled(folds: list[Scores | None]) -> Scores | None:
     """One confusion matrix over all folds, as S3DIS's six-fold score is defined."""
     scored = [fold for fold in folds if fold is not None]
     return Scores(scored[0].classes, np.sum([fold.confusion for fold in scored], axis=0)) if scored else None
-
-
-def report_scores(scores: Scores | None, split: str, record: dict[str, Any], folder: RunFolder) -> None:
-    if scores is None:
-        folder.write_result(
-            "metrics.json", {**dict.fromkeys(("miou", "macc", "accuracy", "iou")), "split": split, **record}
-        )
-        logger.info(f"There is no score, since {split} has no labels. The predictions are in {folder.predictions}")
-        return
-    folder.write_result("metrics.json", {**scores.as_dict(), "split": split, **record})
-    show(score_table(scores))
-    logger.info(f"\nmIoU {scores.miou:.2f} on the points of {split}. The results are in {folder.path}")

@@ -3,25 +3,20 @@
 import logging
 import signal
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rich import get_console, progress
-
-from mink.cli.evaluate import ViewSettings
 from mink.cli.launch import launch
-from mink.cli.settings import EngineSettings, import_plugins
+from mink.cli.plugins import import_plugins
+from mink.cli.settings import EngineSettings, TtaSettings
 from mink.data.writers import Fields, check_output, output_name
 from mink.errors import InputError, Interrupted
 from mink.inference import FolderReport, Predictor, label_folder, load_model
-from mink.inference.tiling import Progress
+from mink.progress import ProgressBar
+from mink.signals import handling
 
 logger = logging.getLogger(__name__)
-
-_SECONDS_BETWEEN_LINES = 15
 
 
 @dataclass
@@ -35,7 +30,7 @@ class PredictSettings:
     overwrite: bool
     memory_gb: float
     margin_voxels: Any
-    tta: ViewSettings
+    tta: TtaSettings
     plugins: list[str]
     engine: EngineSettings
 
@@ -60,9 +55,9 @@ def predict(settings: PredictSettings) -> None:
     model, views = load_model(settings.checkpoint), settings.tta.views()
     device, backend = settings.engine.start()
     start = time.monotonic()
-    with _tidy_when_terminated(), _shown() as show:
+    with handling(_stop, signal.SIGTERM), ProgressBar() as bar:
         limits = {"memory_gb": settings.memory_gb, "margin_voxels": settings.margin_voxels}
-        predictor = Predictor(model, backend=backend, device=device, views=views, progress=show, **limits)
+        predictor = Predictor(model, backend=backend, device=device, views=views, progress=bar, **limits)
         options: dict[str, Any] = {"field": fields.label, "confidence": fields.confidence, "columns": settings.columns}
         if source.is_dir():
             _summarise(label_folder(predictor, source, target, overwrite=settings.overwrite, **options), target)
@@ -93,42 +88,6 @@ def _summarise(report: FolderReport, target: Path) -> None:
         )
 
 
-@contextmanager
-def _tidy_when_terminated() -> Iterator[None]:
+def _stop(number: int, _: object) -> None:
     """A scheduler's SIGTERM would otherwise leave gigabytes of working files."""
-
-    def stop(number: int, frame: object) -> None:
-        raise Interrupted("Stopped. Run the command again to go on with the files that are left.", number)
-
-    before = signal.signal(signal.SIGTERM, stop)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
-
-
-@contextmanager
-def _shown() -> Iterator[Progress]:
-    """A bar in a terminal, and elsewhere a line now and then."""
-    if not get_console().is_terminal:
-        yield _Lines()
-        return
-    with progress.Progress(transient=True) as bar:
-        task = bar.add_task("Starting", total=None)
-
-        def show(stage: str, done: int, total: int) -> None:
-            if stage != bar.tasks[0].description:
-                bar.reset(task)
-            bar.update(task, description=stage, completed=done, total=total)
-
-        yield show
-
-
-class _Lines:
-    def __init__(self) -> None:
-        self.last_line = time.monotonic()
-
-    def __call__(self, stage: str, done: int, total: int) -> None:
-        if time.monotonic() - self.last_line > _SECONDS_BETWEEN_LINES:
-            logger.info(f"{stage}: {done / total:.0%}")
-            self.last_line = time.monotonic()
+    raise Interrupted("Stopped. Run the command again to go on with the files that are left.", number)

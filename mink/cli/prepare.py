@@ -8,7 +8,7 @@ from typing import Any
 from mink.cli.data_settings import dataset_spec
 from mink.cli.launch import launch
 from mink.cli.messages import show
-from mink.cli.settings import import_plugins
+from mink.cli.plugins import import_plugins
 from mink.data import DATASETS, Dataset, Scene
 from mink.data.cache import Cache, Entry
 from mink.data.preparation import prepare
@@ -45,10 +45,8 @@ def prepare_dataset(settings: PrepareSettings) -> None:
         for entry in prepare(cache, scenes, workers=min(16, available_cores()) if workers is None else workers):
             if isinstance(entry, InputError):
                 logger.error("%s", entry)
-                continue
-            entries.append(entry)
-            for message in entry.warnings:
-                warnings.warn(message, MinkWarning, stacklevel=1)
+            else:
+                entries.append(entry)
         faults += len(scenes) - len(entries)
         labelled = sum(entry.summary.codes is not None for entry in entries)
         points = sum(entry.summary.points for entry in entries)

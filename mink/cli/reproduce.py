@@ -13,9 +13,9 @@ from hydra.core.hydra_config import HydraConfig
 from mink.cli.launch import launch
 from mink.cli.messages import show
 from mink.cli.rows import Arguments, log_to_wandb
-from mink.cli.settings import RunSettings
+from mink.cli.settings import RunSettings, check_seed
 from mink.data.datasets.base import existing_root
-from mink.errors import InputError, MinkError, check_number
+from mink.errors import InputError, MinkError
 from mink.reporting.comparison import SIMULATED, Comparison
 from mink.reporting.comparison_files import records, write_comparison
 from mink.reporting.tables import plain_table
@@ -46,7 +46,7 @@ class ReproduceSettings(RunSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         for seed in self.seeds or ():
-            check_number("A seed in seeds", seed, minimum=0, maximum=2**32 - 1, whole=True)
+            check_seed("A seed in seeds", seed)
         if self.seeds is not None and not 0 < len(set(self.seeds)) == len(self.seeds):
             raise InputError(f"seeds is {self.seeds}. Give one or more different seeds, such as 'seeds=[0,1,2]'.")
         if self.scale.simulated and self.data.root is not None:

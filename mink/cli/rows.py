@@ -7,14 +7,12 @@ from typing import Any, NamedTuple, cast
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import OmegaConf
 
-from mink.cli.settings import offer_networks
+from mink.cli.quoting import override, quote_path
 from mink.reproduce.plan import Commands
 
 _ROW_SECTIONS = ("data", "model", "crf", "optim", "loss", "trainer", "logger", "timing")
-_ROW_PATHS = ("data.cache_dir", "data.camera_root", "data.split_lists")
 
 
 class Arguments(NamedTuple):
@@ -29,14 +27,12 @@ class Arguments(NamedTuple):
     def sort(cls, arguments: Sequence[str]) -> "Arguments":
         found = cls([], [], [], [])
         for argument in arguments:
-            key, equals, value = argument.partition("=")
+            key, equals, _ = argument.partition("=")
             section = key.lstrip("+~").partition(".")[0] if equals or key.startswith("~") else ""
             if re.match(r"\+*hydra[./]launcher", key):
                 found.launcher.append(argument)
-            elif key in _ROW_PATHS and value not in ("", "null") and not value.startswith(("'", '"')):
-                found.rows.append(override(key, value))
             elif section in _ROW_SECTIONS and key != "data.root":
-                found.rows.append(argument)
+                found.rows.append(quote_path(argument))
             elif key == "table":
                 # Hydra takes no number as the option of a group.
                 found.own.append(re.sub(r"(?<=[=,])\d+(?=,|$)", r"'\g<0>'", argument))
@@ -49,20 +45,12 @@ class Arguments(NamedTuple):
         """Within a command that Hydra is running."""
         sources = HydraConfig.get().runtime.config_sources
         flags = [f"--config-dir={source.path}" for source in sources if source.provider == "command-line"]
-        offer_networks()
         return Commands(compose, override, flags, self.shared, self.launcher)
 
 
 def compose(command: str, overrides: Sequence[str]) -> dict[str, Any]:
     config = hydra.compose(command, list(overrides))
     return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
-
-
-def override(key: str, value: object) -> str:
-    """Quoted unless it is a split or a plain path, since Hydra's grammar gives many characters a meaning."""
-    text = str(value)
-    is_plain = re.fullmatch(r"/[A-Za-z0-9_./-]*|train|val|test", text)
-    return f"{key}={text if is_plain else QuotedString(text, Quote.single).with_quotes()}"
 
 
 def log_to_wandb(

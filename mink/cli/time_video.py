@@ -12,8 +12,9 @@ from mink.benchmark.timing import Timing
 from mink.cli.data_settings import with_absolute_root
 from mink.cli.launch import launch
 from mink.cli.messages import log_file, report_errors
+from mink.cli.plugins import import_plugins
 from mink.cli.rows import log_to_wandb
-from mink.cli.settings import RunSettings, import_plugins, offer_networks
+from mink.cli.settings import RunSettings
 from mink.data import DATASETS
 from mink.reproduce.video import TimingSettings, Video, create_networks, time_networks
 
@@ -29,7 +30,6 @@ class VideoSettings(RunSettings):
 
 
 def main(arguments: list[str]) -> None:
-    offer_networks()
     launch("time_video", arguments, VideoSettings, time_video)
 
 

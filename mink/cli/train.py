@@ -8,10 +8,10 @@ from functools import partial
 
 from hydra.core.hydra_config import HydraConfig
 
-from mink.cli.evaluate import report_scores
 from mink.cli.launch import launch
 from mink.cli.messages import errors_only, in_terminal, log_file
-from mink.cli.settings import import_plugins, offer_networks
+from mink.cli.plugins import import_plugins
+from mink.cli.scores import report_scores
 from mink.cli.train_settings import TrainSettings
 from mink.inference import load_model, save_model
 from mink.training.fit import Training
@@ -23,7 +23,6 @@ logger = logging.getLogger(__name__)
 
 
 def main(arguments: list[str]) -> None:
-    offer_networks()
     launch("train", list(_with_requeueing(arguments)), TrainSettings, train)
 
 

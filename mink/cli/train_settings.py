@@ -16,6 +16,7 @@ from mink.cli.settings import RunSettings
 from mink.errors import InputError, MinkWarning
 from mink.inference import Segmenter, load_model
 from mink.inference.evaluation import Evaluation
+from mink.reporting.differences import INCIDENTAL, without
 from mink.training.dashboards import Dashboards
 from mink.training.data_module import StreamModule
 from mink.training.finetuning import FinetuneSettings, inherit_scaling, inherit_weights
@@ -26,9 +27,8 @@ from mink.training.processes import Processes
 from mink.training.settings import TrainerSettings
 from mink.training.validation import Scorer
 
-# What a resumed run may change, since the weights do not depend on it.
-_FREE_DATA_KEYS = ("root", "workers", "cache_dir")
-_FREE_TRAINER_KEYS = ("devices", "log_every", "checkpoint_every", "validate_every", "profile")
+# What a resumed run may change. Its data counts by content, and its processes by their number.
+_FREE_KEYS = (*INCIDENTAL, "engine", "data.root", "trainer.devices")
 # What the model file of a fine-tuned run decides.
 _INHERITED_KEYS = ("model", "crf", "time", "data.features", "data.window_frames")
 
@@ -115,18 +115,9 @@ class TrainSettings(RunSettings):
 
     def _identity(self, fingerprint: str, processes: int) -> dict[str, Any]:
         """The settings that decide the weights. Files count by their content, so they may move."""
-        finetune = asdict(self.finetune)
+        settings = without(asdict(self), _FREE_KEYS)
         if self.finetune.checkpoint is not None:
             with Path(self.finetune.checkpoint).expanduser().open("rb") as file:
-                finetune["checkpoint"] = f"the file with SHA-256 {hashlib.file_digest(file, 'sha256').hexdigest()[:16]}"
-        return {
-            "seed": self.seed,
-            "data": {key: value for key, value in self.data.items() if key not in _FREE_DATA_KEYS},
-            "model": self.model,
-            "optim": self.optim,
-            "loss": self.loss,
-            "trainer": {key: value for key, value in asdict(self.trainer).items() if key not in _FREE_TRAINER_KEYS},
-            "finetune": finetune,
-            "the number of processes": processes,
-            "the training data's fingerprint": fingerprint,
-        }
+                digest = hashlib.file_digest(file, "sha256").hexdigest()
+            settings["finetune"]["checkpoint"] = f"the file with SHA-256 {digest[:16]}"
+        return settings | {"the number of processes": processes, "the training data's fingerprint": fingerprint}

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from mink.cli.launch import launch
-from mink.cli.settings import EngineSettings, import_plugins, offer_networks
+from mink.cli.plugins import import_plugins
+from mink.cli.settings import EngineSettings, check_seed
 from mink.cli.view_subjects import dataset_subject, file_subject
 from mink.errors import InputError, check_number
 from mink.inference import Predictor, load_model
@@ -57,7 +58,7 @@ class ViewSettings:
     trainer: Any = None
 
     def __post_init__(self) -> None:
-        check_number("seed", self.seed, minimum=0, maximum=2**32 - 1, whole=True)
+        check_seed("seed", self.seed)
         check_number("hide_top", self.hide_top, minimum=0, maximum=1)
         check_number("max_points", self.max_points, minimum=1, whole=True)
         check_number("width", self.width, minimum=_MIN_PANEL_WIDTH, maximum=8000, whole=True)
@@ -80,7 +81,6 @@ class ViewSettings:
 
 
 def main(arguments: list[str]) -> None:
-    offer_networks()
     launch("view", arguments, ViewSettings, view)
 
 
@@ -91,10 +91,8 @@ def view(settings: ViewSettings) -> None:
     # Coloured before any point is hidden, so that the legend's figures are those of the whole cloud.
     shown = _shown_rows(subject.sample.positions, settings)
     colorings = [replace(coloring, colors=coloring.colors[shown]) for coloring in subject.colorings(settings.colors)]
-    positions, title = (
-        subject.sample.positions[shown],
-        subject.sample.name if settings.title is None else settings.title,
-    )
+    positions = subject.sample.positions[shown]
+    title = subject.sample.name if settings.title is None else settings.title
     logger.info(f"Showing {len(shown):,} of the {len(subject.sample):,} points of {subject.sample.name}")
     if settings.output is None:
         try:

@@ -90,7 +90,6 @@ class Cache:
             if name in arrays and np.array_equal(narrow := arrays[name].astype(dtype), arrays[name]):
                 arrays[name] = narrow
         description = json.dumps({"origin": origin, "name": sample.name, **asdict(entry)})
-        self.folder.mkdir(parents=True, exist_ok=True)
         with replacing(self.path(scene)) as file:
             contiguous = {name: np.ascontiguousarray(values) for name, values in arrays.items()}
             file.write(safetensors.numpy.save(contiguous, {_KEY: description}))

@@ -3,28 +3,29 @@
 import logging
 import signal
 import time
+import warnings
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from functools import partial
 
-from rich import get_console
-from rich.progress import track
-
 from mink.data.cache import Cache, Entry
 from mink.data.datasets import Scene
-from mink.errors import InputError, MinkError
+from mink.errors import InputError, MinkError, MinkWarning
+from mink.progress import ProgressBar
 
 logger = logging.getLogger(__name__)
 
-_SECONDS_BETWEEN_LINES = 15
 # No scene takes this long to write, so an older partial file is one that a killed process left.
 _ABANDONED_SECONDS = 3600
 
 
 def prepare(cache: Cache, scenes: Sequence[Scene], *, workers: int) -> Generator[Entry | InputError, None, None]:
-    """For each scene in order, its entry or what is wrong with its files. Only absent and outdated ones are read."""
+    """For each scene in order, its entry or what is wrong with its files. Only absent and outdated ones are read.
+
+    The readers' warnings are given each time, from the cache too.
+    """
     known = [_look_up(cache, scene) for scene in scenes]
     absent = [scene for scene, entry in zip(scenes, known, strict=True) if entry is None]
     if absent:
@@ -32,11 +33,15 @@ def prepare(cache: Cache, scenes: Sequence[Scene], *, workers: int) -> Generator
         for path in cache.folder.glob(".*.partial"):
             if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
                 path.unlink(missing_ok=True)
-    with _stored(cache, absent, workers) as results:
-        stored = _with_progress(results, len(absent))
-        yield from (next(stored) if entry is None else entry for entry in known)
-        # Lets the bar reach its end.
-        next(stored, None)
+    with _stored(cache, absent, workers) as stored, ProgressBar(visible=bool(absent)) as bar:
+        done = 0
+        for entry in known:
+            if entry is None:
+                bar("Reading", done, len(absent))
+                entry, done = next(stored), done + 1
+            for message in entry.warnings if isinstance(entry, Entry) else ():
+                warnings.warn(message, MinkWarning, stacklevel=2)
+            yield entry
 
 
 def _look_up(cache: Cache, scene: Scene) -> Entry | InputError | None:
@@ -70,16 +75,3 @@ def _stored(cache: Cache, scenes: Sequence[Scene], workers: int) -> Iterator[Ite
         ) from None
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def _with_progress(results: Iterator[Entry | InputError], total: int) -> Iterator[Entry | InputError]:
-    """A bar in a terminal, and elsewhere a line now and then."""
-    if total and get_console().is_terminal:
-        yield from track(results, "Reading", total=total, transient=True)
-        return
-    last_line = time.monotonic()
-    for done, result in enumerate(results, start=1):
-        if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
-            logger.info(f"Read {done:,} of {total:,} scenes")
-            last_line = time.monotonic()
-        yield result

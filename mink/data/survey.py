@@ -38,8 +38,6 @@ def survey(scenes: Scenes, *, workers: int) -> Survey:
         for number, entry in enumerate(entries):
             if isinstance(entry, InputError):
                 raise entry
-            for message in entry.warnings:
-                warnings.warn(message, MinkWarning, stacklevel=2)
             _check_features(scenes, number, entry.summary)
             _check_extent(scenes, number, entry.summary)
             summaries.append(entry.summary)

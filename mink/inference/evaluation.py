@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ from mink.data.scenes import Scenes
 from mink.errors import InputError, MinkWarning
 from mink.inference.metrics import Scores, confusion_matrix
 from mink.inference.segmenter import Segmenter
-from mink.inference.streaming import StreamingPredictor, is_causal
+from mink.inference.streaming import StreamingPredictor
 from mink.inference.views import Views
 
 
@@ -93,8 +94,8 @@ class Evaluation:
         window = self.average or model.preprocessing.window
         # Also for a stream, since this refuses scenes that are no frames or have no poses.
         groups = scenes.groups(window, scoring=True)
-        if is_causal(model):
-            yield from self._streamed(model, scenes, share)
+        if (stream := self._stream(model)) is not None:
+            yield from self._streamed(stream, scenes, share)
             return
         for group in groups[share]:
             frames = [scenes[number] for number in group.scenes]
@@ -103,12 +104,22 @@ class Evaluation:
             by_frame = np.split(logits, np.cumsum([len(frame) for frame in frames[:-1]], dtype=np.int64))
             yield from list(zip(group.scenes, frames, by_frame, strict=True))[group.context :]
 
-    def _streamed(self, model: Segmenter, scenes: Scenes, share: slice) -> Iterator[tuple[int, Sample, np.ndarray]]:
+    def _stream(self, model: Segmenter) -> StreamingPredictor | None:
+        """None for a model that cannot be streamed."""
+        try:
+            return StreamingPredictor(model, backend=self.backend)
+        except InputError:
+            return None
+
+    def _streamed(
+        self, predictor: StreamingPredictor, scenes: Scenes, share: slice
+    ) -> Iterator[tuple[int, Sample, np.ndarray]]:
         """Processes share out whole sequences. Each view is a stream of its own, turned about the sensor."""
         sequences: dict[str | int, list[int]] = {}
         for number, scene in enumerate(scenes.listed):
             sequences.setdefault(number if scene.sequence is None else scene.sequence, []).append(number)
-        streams = [(view, StreamingPredictor(model, backend=self.backend)) for view in self.views]
+        # They share one network, and `reset` gives each a past of its own.
+        streams = [(view, copy(predictor)) for view in self.views]
         for sequence in list(sequences.values())[share]:
             for _, stream in streams:
                 stream.reset()

@@ -9,8 +9,9 @@ from pathlib import Path
 from mink.data.readers import find_scans
 from mink.data.writers import Fields, output_name, whole_file_writer
 from mink.errors import InputError
-from mink.inference.predictor import Predictor, writing
+from mink.inference.predictor import Predictor
 from mink.inference.sequences import label_sequence, sequence_folder
+from mink.storage import replacing
 
 logger = logging.getLogger(__name__)
 
@@ -131,7 +132,7 @@ def _label_sweeps(
                 continue
             if not isinstance(prediction, InputError):
                 writer = whole_file_writer(sweep, left[sweep], predictor.codes, fields)
-                with writing(left[sweep]) as file:
+                with replacing(left[sweep]) as file:
                     writer.write(file, prediction.codes, prediction.confidence)
             yield sweep, prediction if isinstance(prediction, InputError) else len(prediction.logits)
     except (InputError, OSError) as error:

@@ -30,7 +30,7 @@ def save_model(model: Segmenter, path: str | Path) -> None:
     # Copies, because safetensors refuses tied weights.
     weights = {name: value.cpu().contiguous().clone() for name, value in model.network.state_dict().items()}
     description["checksum"] = _checksum(weights)
-    with replacing(Path(path)) as file:
+    with replacing(Path(path).expanduser()) as file:
         file.write(safetensors.torch.save(weights, {_KEY: json.dumps(description)}))
 
 

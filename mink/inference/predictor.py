@@ -2,11 +2,11 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import BinaryIO, Literal
+from typing import Literal
 
 import numpy as np
 import torch
@@ -20,8 +20,9 @@ from mink.errors import InputError, MinkWarning
 from mink.inference.model_file import load_model
 from mink.inference.segmenter import Segmenter
 from mink.inference.shelves import columns_of, sample_of
-from mink.inference.tiling import Chunked, Progress, Tiling
+from mink.inference.tiling import Chunked, Tiling
 from mink.inference.views import Views
+from mink.progress import Progress
 from mink.storage import replacing, scratch_beside
 
 _TRIPLES = {"positions": ("x", "y", "z"), "colors": ("red", "green", "blue"), "normals": ("nx", "ny", "nz")}
@@ -162,7 +163,7 @@ class Predictor:
         sample = read_scan(source, columns=columns)
         writer = whole_file_writer(source, target, self.codes, fields, columns)
         prediction = self.label(sample).for_original_points(sample)
-        with writing(target) as file:
+        with replacing(target) as file:
             writer.write(file, prediction.codes, prediction.confidence)
         return len(prediction.logits)
 
@@ -185,14 +186,6 @@ class Predictor:
             if compress := target.suffix.lower() == ".laz":
                 writer.check_compressible(chunks.records())
             logits = self._tiling.logits(Chunked(str(source), total, chunks), lambda: scratch)
-            with writing(target) as file:
+            with replacing(target) as file:
                 writer.write(file, labelled(logits), compress=compress)
         return total
-
-
-@contextmanager
-def writing(target: Path) -> Iterator[BinaryIO]:
-    """As `replacing`, in a folder that is made only now, so that a refusal leaves none."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(target) as file:
-        yield file

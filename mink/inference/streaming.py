@@ -1,10 +1,7 @@
 """Labelling a sequence as it arrives: one posed frame in, its logits out."""
 
-from __future__ import annotations
-
 from collections import deque
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,12 +11,8 @@ from mink.data import Sample
 from mink.data.windows import moved_by
 from mink.engine.tensor import SparseTensor
 from mink.errors import InputError
+from mink.inference.segmenter import Segmenter
 from mink.inference.stepping import History, SteppedNetwork
-
-if TYPE_CHECKING:
-    from mink.inference.segmenter import Segmenter
-
-__all__ = ["StreamingPredictor", "is_causal"]
 
 
 class StreamingPredictor:
@@ -78,15 +71,6 @@ class StreamingPredictor:
         if not np.isfinite(points.positions.sum()):
             points = points.select(np.flatnonzero(np.isfinite(points.positions).all(axis=1)))
         return self._preprocessing.usable(self._preprocessing.inputs_only(points))
-
-
-def is_causal(model: Segmenter) -> bool:
-    """Whether `model` is a 4D one that can be streamed. Where it is not, `StreamingPredictor` says why."""
-    try:
-        StreamingPredictor(model)
-    except InputError:
-        return False
-    return True
 
 
 def _checked_pose(pose: ArrayLike | None, name: str) -> np.ndarray:

@@ -1,18 +1,33 @@
-"""How two nested sets of settings differ, in words."""
+"""Which of a run's settings count, and how two nested sets of them differ, in words."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
 
+# They change no result, so a run that is resumed or repeated may have other values.
+INCIDENTAL = (
+    "output_dir", "resume", "plugins", "logger", "predictions", "data.workers", "data.cache_dir",
+    "trainer.log_every", "trainer.checkpoint_every", "trainer.validate_every", "trainer.profile",
+)  # fmt: skip
 
-def differences(before: Mapping[str, Any], now: Mapping[str, Any], ignored: Collection[str] = ()) -> list[str]:
-    """A phrase for each dotted key with another value. An `ignored` key is left out with all that lies under it."""
-    old, new = _flat(before, ignored), _flat(now, ignored)
+
+def without(settings: Mapping[str, Any], keys: Collection[str], prefix: str = "") -> dict[str, Any]:
+    """`settings` less the dotted `keys`, and all that lies under them."""
+    return {
+        key: without(value, keys, f"{prefix}{key}.") if isinstance(value, Mapping) else value
+        for key, value in settings.items()
+        if f"{prefix}{key}" not in keys
+    }
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """A phrase for each dotted key with another value."""
+    old, new = _flat(before), _flat(now)
     return [f"{key} was {old.get(key)} and is {new.get(key)}" for key in old | new if old.get(key) != new.get(key)]
 
 
-def _flat(settings: Mapping[str, Any], ignored: Collection[str], prefix: str = "") -> dict[str, Any]:
+def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in settings.items():
-        if (name := f"{prefix}{key}") not in ignored:
-            flat |= _flat(value, ignored, f"{name}.") if isinstance(value, Mapping) and value else {name: value}
+        name = f"{prefix}{key}"
+        flat |= _flat(value, f"{name}.") if isinstance(value, Mapping) and value else {name: value}
     return flat

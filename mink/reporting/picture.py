@@ -43,7 +43,6 @@ def picture(raster: Raster, colorings: Sequence[Coloring], title: str) -> Image.
 
 
 def save_png(image: Image.Image, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
         image.save(file, "PNG", optimize=True)
 

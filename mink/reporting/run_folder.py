@@ -1,7 +1,6 @@
 """The folder that one run writes into."""
 
 import errno
-import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +12,7 @@ import yaml
 
 from mink.errors import InputError
 from mink.reporting.provenance import uncommitted_diff
-from mink.storage import replacing, write_text
+from mink.storage import replacing, write_record, write_text
 
 RESULT_FORMAT_VERSION = 1
 
@@ -90,5 +89,4 @@ class RunFolder:
             yield
 
     def write_result(self, name: str, result: dict[str, Any]) -> None:
-        text = json.dumps({"format_version": RESULT_FORMAT_VERSION, **result}, indent=2, allow_nan=False)
-        write_text(self.path / name, text + "\n")
+        write_record(self.path / name, RESULT_FORMAT_VERSION, result)

@@ -6,7 +6,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from mink.inference import Scores
+from mink.inference.metrics import Scores
 
 
 def plain_table(header: Sequence[str], *sections: Iterable[Sequence[str]], caption: str = "") -> Table:

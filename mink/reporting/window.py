@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mink.errors import MinkError
+from mink.errors import MinkError, install_hint
 from mink.reporting.colorings import Coloring
 from mink.reporting.picture import legend
 from mink.reporting.rendering import Camera, framed
@@ -86,9 +86,7 @@ def _open(title: str) -> Any:
     try:
         from open3d.visualization import gui
     except (ImportError, OSError) as error:
-        raise NoWindowError(
-            f"Open3D does not load ({error}). For a window, run pip install '.[open3d]' in mink's checkout."
-        ) from None
+        raise NoWindowError(f"A window needs Open3D, which does not load ({error}). {install_hint('open3d')}") from None
     try:
         gui.Application.instance.initialize()
         return gui.Application.instance.create_window(title, *_SIZE)

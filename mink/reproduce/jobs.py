@@ -12,15 +12,12 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from mink.reporting.differences import differences
+from mink.reporting.differences import INCIDENTAL, differences, without
 from mink.reporting.run_folder import RESULT_FORMAT_VERSION, RunFolder
 from mink.reproduce.table import TIME_VIDEO
 
-# Settings that change no result, with all that lies under them. How the engine runs changes only a timing.
-_INCIDENTAL = (
-    "output_dir", "resume", "plugins", "logger", "checkpoint", "datasets", "predictions", "data.workers",
-    "data.cache_dir", "trainer.log_every", "trainer.checkpoint_every", "trainer.validate_every", "trainer.profile",
-)  # fmt: skip
+# An evaluation's model counts by the job that trains it.
+_IGNORED = (*INCIDENTAL, "checkpoint", "datasets")
 
 
 class State(StrEnum):
@@ -95,8 +92,10 @@ class Job:
         """How `config` differs from the one that the run itself recorded."""
         if not self.folder.config.exists():
             return ["config.yaml is missing"] if self.result.exists() else []
-        ignored = _INCIDENTAL if self.command == TIME_VIDEO else (*_INCIDENTAL, "engine")
-        return differences(yaml.safe_load(self.folder.config.read_bytes()), self.config, ignored)
+        # How the engine runs changes only a timing.
+        ignored = _IGNORED if self.command == TIME_VIDEO else (*_IGNORED, "engine")
+        recorded = yaml.safe_load(self.folder.config.read_bytes())
+        return differences(without(recorded, ignored), without(self.config, ignored))
 
     def _is_finished(self) -> bool:
         if not self.result.exists():

@@ -7,13 +7,13 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import BinaryIO
 
 from mink.errors import Interrupted
 from mink.reproduce.jobs import Job, State
 from mink.reproduce.table import TRAIN
+from mink.signals import handling
 from mink.storage import write_text
 
 logger = logging.getLogger(__name__)
@@ -28,7 +28,9 @@ def run_jobs(jobs: Sequence[Job], report: Callable[[], None], *, at_once: int = 
     """
     waiting = list(jobs)
     running: list[_Process] = []
-    with _deferred_signals() as received:
+    received: list[int] = []
+    # Signals are only noted, so that they never come between starting a process and keeping track of it.
+    with handling(lambda number, _: received.append(number), signal.SIGINT, signal.SIGTERM):
         try:
             while (waiting or running) and not received:
                 busy = {*waiting, *(process.job for process in running)}
@@ -115,18 +117,3 @@ def _lock(file: BinaryIO) -> None:
         # Any other error is that of a cluster's file system with no locks, which must not keep a table off it.
         if isinstance(error, BlockingIOError):
             raise
-
-
-@contextmanager
-def _deferred_signals() -> Iterator[list[int]]:
-    """SIGTERM and Ctrl-C are added to a list, so that they never come between starting a process and noting it."""
-    received: list[int] = []
-    earlier = {
-        number: signal.signal(number, lambda number, _: received.append(number))
-        for number in (signal.SIGINT, signal.SIGTERM)
-    }
-    try:
-        yield received
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)

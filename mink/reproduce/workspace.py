@@ -1,6 +1,5 @@
 """A table's `output_dir`: what it belongs to, and its simulated data."""
 
-import json
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 from mink.data.simulator.layouts import LAYOUTS
 from mink.errors import InputError, choose
 from mink.reporting.run_folder import RunFolder
-from mink.storage import check_version, scratch_beside, write_text
+from mink.storage import read_record, scratch_beside, write_record
 
 FORMAT_VERSION = 1
 
@@ -37,20 +36,13 @@ class Workspace:
             if not self.path.is_dir() or any(entry.name not in self.rows for entry in self.path.iterdir()):
                 RunFolder(self.path).check_unused()
             return
-        try:
-            found = json.loads(self._marker.read_bytes())
-            check_version(self._marker, found["format_version"], FORMAT_VERSION)
-            table, scale = found["table"], found["scale"]
-        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
-            raise InputError(f"{self._marker} is damaged. Choose another output_dir.") from None
+        table, scale = read_record(self._marker, FORMAT_VERSION, "table", "scale")
         if (table, scale) != (self.table, self.scale):
             raise InputError(f"{self.path} holds table={table} at scale={scale}. Choose another output_dir.")
 
     def claim(self) -> None:
         self.check()
-        self.path.mkdir(parents=True, exist_ok=True)
-        record = {"format_version": FORMAT_VERSION, "table": self.table, "scale": self.scale}
-        write_text(self._marker, json.dumps(record, indent=2) + "\n")
+        write_record(self._marker, FORMAT_VERSION, {"table": self.table, "scale": self.scale})
 
     def simulate(self, dataset: str) -> None:
         """Write files in the layout of `dataset`, unless an earlier run has."""

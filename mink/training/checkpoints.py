@@ -48,7 +48,6 @@ class WholeFiles(TorchCheckpointIO):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         path = Path(path)
-        path.parent.mkdir(exist_ok=True)
         for left_by_a_kill in path.parent.glob(f".{path.name}.*.partial"):
             left_by_a_kill.unlink()
         try:

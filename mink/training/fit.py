@@ -11,6 +11,7 @@ from pytorch_lightning.strategies import DDPStrategy
 
 from mink.inference import Segmenter
 from mink.nn import SyncBatchNorm
+from mink.progress import ProgressBar
 from mink.reporting.run_folder import RunFolder
 from mink.training.averaging import Averaging
 from mink.training.checkpoints import Checkpoints, WholeFiles
@@ -20,7 +21,7 @@ from mink.training.module import SegmentationModule
 from mink.training.monitor import Monitor
 from mink.training.processes import Processes
 from mink.training.profiling import Profiling
-from mink.training.progress import ProgressBar
+from mink.training.progress import StepProgress
 from mink.training.settings import PRECISIONS, TrainerSettings
 from mink.training.stopping import Stop
 from mink.training.validation import Scorer, Validation
@@ -66,9 +67,10 @@ class Training:
         if self.settings.profile and self.processes.is_first:
             callbacks.append(Profiling(folder.path))
         monitor = Monitor(self.settings, self.dashboards, self.processes)
+        bar = ProgressBar(visible=self.processes.is_first)
         callbacks += [
             monitor,
-            ProgressBar(monitor),
+            StepProgress(bar, monitor),
             Checkpoints(folder.checkpoint, self.identity, self.settings, self.processes, stop),
             Validation(kept, self.scorer, self.settings, stop),
             monitor.stopwatch,
@@ -78,7 +80,7 @@ class Training:
             os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
             if self.settings.sync_batchnorm:
                 SyncBatchNorm.convert(self.model.network)
-        with warnings.catch_warnings():
+        with bar, warnings.catch_warnings():
             for advice in _NEEDLESS_ADVICE:
                 warnings.filterwarnings("ignore", advice)
             checkpoint = folder.checkpoint if resume else None

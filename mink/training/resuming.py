@@ -9,7 +9,7 @@ from typing import Any
 from mink.errors import InputError
 from mink.reporting.differences import differences
 from mink.reporting.run_folder import RESULT_FORMAT_VERSION, RunFolder
-from mink.storage import check_version
+from mink.storage import read_record
 from mink.training.checkpoints import read_checkpoint
 
 
@@ -45,22 +45,12 @@ def claimed(folder: RunFolder, config: dict[str, Any], identity: dict[str, Any])
             step, before = read_checkpoint(folder.checkpoint)
             start = Start(step)
         else:
-            before = _read_identity(folder)
+            (before,) = read_record(folder.identity, RESULT_FORMAT_VERSION, "settings")
             start = Start(config["trainer"]["max_steps"], only_model=True) if folder.model.exists() else Start()
         _check_same(folder, before, identity)
         if not folder.config.exists():
             folder.write_config(config)
         yield start
-
-
-def _read_identity(folder: RunFolder) -> dict[str, Any]:
-    try:
-        stored = json.loads(folder.identity.read_bytes())
-        version, settings = stored["format_version"], stored["settings"]
-    except (ValueError, KeyError, TypeError):
-        raise InputError(f"{folder.identity} is damaged. Start again in another output_dir.") from None
-    check_version(folder.identity, version, RESULT_FORMAT_VERSION)
-    return settings
 
 
 def _check_same(folder: RunFolder, stored: Mapping[str, Any], identity: Mapping[str, Any]) -> None:

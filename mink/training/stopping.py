@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from mink.errors import Interrupted
+from mink.signals import handling
 
 # What submitit has SLURM send before a job's time is up. Its handler puts the job back in the queue and exits.
 REQUEUE = signal.SIGUSR2
@@ -37,19 +38,16 @@ class Stop:
 
     @contextmanager
     def listening(self, wait_for_others: Callable[[], object] = lambda: None) -> Iterator[None]:
-        handlers = {number: signal.signal(number, self._receive) for number in SIGNALS}
-        try:
-            yield
-        except Stopped:
-            if REQUEUE in self.received and callable(requeue := handlers[REQUEUE]):
-                # Only the first task's handler acts. SLURM may end the whole job if another one leaves before that.
-                requeue(REQUEUE, None)
-                with suppress(RuntimeError):
-                    wait_for_others()
-            raise
-        finally:
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
+        with handling(self._receive, *SIGNALS) as earlier:
+            try:
+                yield
+            except Stopped:
+                if REQUEUE in self.received and callable(requeue := earlier[REQUEUE]):
+                    # Only the first task's handler acts. SLURM may end the whole job if another leaves before that.
+                    requeue(REQUEUE, None)
+                    with suppress(RuntimeError):
+                        wait_for_others()
+                raise
 
     @contextmanager
     def at_once(self) -> Iterator[None]:

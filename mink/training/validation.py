@@ -10,8 +10,9 @@ from pytorch_lightning import LightningModule, Trainer
 from torch import distributed
 
 from mink.data.scenes import Scenes
-from mink.inference import Scores, Segmenter
+from mink.inference import Segmenter
 from mink.inference.evaluation import Evaluation
+from mink.inference.metrics import Scores
 from mink.training.dashboards import Dashboards
 from mink.training.dashboards.pictures import painted_clouds
 from mink.training.processes import Processes

@@ -1,12 +1,16 @@
 import json
+import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 from mink import Coordinates, Kernel, quantize
 from mink.cli import COMMANDS
+from mink.cli.settings import EngineSettings
 from mink.data import read_scan
 from mink.engine.backends.cpu import CpuBackend
 from mink.paths import ROOT
@@ -15,22 +19,74 @@ from tests import oracles
 QUICK = ["repeats=1", "peers=[]"]
 
 
-@pytest.mark.parametrize("command", COMMANDS)
-def test_help(mink, command):
+def keys_of(settings):
+    return [name for key, value in settings.items() for name in [key, *keys_of(value if type(value) is dict else {})]]
+
+
+@pytest.mark.parametrize("command", [name for name in COMMANDS if name != "doctor"])
+def test_help_shows_the_defaults_and_examples_that_compose(mink, command):
     assert command in mink("--help").out
-    result = mink(command, "--help")
-    assert not result.status
-    assert f"mink {command}" in result.out
+    shown = mink(command, "--help").out
+    assert shown == mink("help", command).out == mink(command, "seed=1", "-h").out
+    settings = yaml.safe_load(shown.partition("section.key=value:")[2].partition("Options and")[0])
+    composed = yaml.safe_load(mink(command, "--cfg=job").out)
+    assert composed.keys() - settings.keys() <= set(re.findall(r"^  (\w+)=", shown, re.MULTILINE))
+    assert set(keys_of(settings)) <= set(keys_of(composed))
+    assert settings.get("engine") == composed.get("engine")
+    examples = re.findall(rf"^  mink {command} (.+)", shown, re.MULTILINE)
+    assert {mink(command, *example.split(), "--cfg=job").status for example in examples} == {0}
+    assert (ROOT / re.search(r"docs/\w+\.md", shown)[0]).is_file()
+
+
+def test_help_explains_keys_and_offers_only_the_command_s_own_groups(mink):
+    shown = " ".join(mink("train", "--help").out.split())
+    assert "checkpoint_every: 200" in shown
+    assert "resume: false # true continues" in shown
+    assert "debug=null overfit, profile" in shown
+    assert "table=" not in shown
+    assert "common" not in shown
+
+
+def test_help_waits_for_no_library():
+    script = """
+import sys
+from mink.cli import COMMANDS, main
+for arguments in [[], *([command, "--help"] for command in COMMANDS)]:
+    sys.argv[1:] = arguments
+    main()
+assert not {"torch", "numpy", "hydra"} & set(sys.modules)
+"""
+    assert "mink doctor" in subprocess.check_output([sys.executable, "-c", script], text=True)
 
 
 @pytest.mark.parametrize("script", ["train", "evaluate"])
-def test_the_scripts_are_the_commands(script, tmp_path):
-    result = subprocess.run(
-        [sys.executable, ROOT / f"{script}.py", "sed=1"], capture_output=True, text=True, cwd=tmp_path
-    )
-    assert result.returncode == 1
-    assert result.stderr.startswith("Error: There is no setting 'sed'.")
-    assert ("checkpoint" in result.stderr) == (script == "evaluate")
+def test_the_scripts_are_the_commands(script, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [f"{script}.py", "sed=1"])
+    with pytest.raises(SystemExit, match="1"):
+        runpy.run_path(ROOT / f"{script}.py", run_name="__main__")
+    message = capsys.readouterr().err
+    assert message.startswith("Error: There is no setting 'sed'.")
+    assert ("checkpoint" in message) == (script == "evaluate")
+
+
+def test_hydra_adds_no_log_of_its_own(mink):
+    config = yaml.safe_load(mink("train", "--cfg=hydra").out)["hydra"]
+    assert [config["runtime"]["choices"][f"hydra/{log}_logging"] for log in ("job", "hydra")] == ["none", "none"]
+
+
+@pytest.mark.parametrize("key", ["data.root", "data.camera_root", "+data.split_lists"])
+def test_a_folder_s_name_is_not_hydra_s_grammar(mink, key):
+    config = yaml.safe_load(mink("train", "data=synthia", f"{key}=données (2), [a]", "--cfg=job").out)
+    assert config["data"][key.partition(".")[2]] == "données (2), [a]"
+
+
+@pytest.mark.parametrize(("usable", "device"), [(True, "cuda"), (False, "cpu")])
+def test_the_demo_takes_a_gpu_if_torch_can_use_it(mink, monkeypatch, usable, device):
+    """With a driver that is too old, torch counts a GPU and cannot start it."""
+    engine = yaml.safe_load(mink("train", "experiment=demo", "--cfg=job").out)["engine"]
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: usable)
+    assert EngineSettings(**engine).choose_device().type == device
 
 
 def test_doctor_checks_the_backends(mink, monkeypatch):
@@ -42,6 +98,7 @@ def test_doctor_checks_the_backends(mink, monkeypatch):
     assert "gives wrong results" in mink("doctor").err
 
 
+@pytest.mark.usefixtures("forked_engines")
 def test_the_benchmark_reports_every_case_and_counts_useful_work(mink, scans):
     scan = scans / "val" / "c.las"
     result = mink("benchmark", f"input={scan}", "voxel_size=0.5", "channels=[8]", "network=minkunet14a", *QUICK)
@@ -59,6 +116,7 @@ def test_the_benchmark_reports_every_case_and_counts_useful_work(mink, scans):
     )
 
 
+@pytest.mark.usefixtures("forked_engines")
 def test_the_benchmark_times_no_wrong_answer(mink, scans, monkeypatch):
     monkeypatch.setattr(CpuBackend, "convolve", lambda *args, original=CpuBackend.convolve: original(*args) * 1.01)
     assert (
@@ -66,6 +124,7 @@ def test_the_benchmark_times_no_wrong_answer(mink, scans, monkeypatch):
     )
 
 
+@pytest.mark.usefixtures("forked_engines")
 def test_the_benchmark_measures_growth(mink, scans):
     assert mink("benchmark", f"input={scans}", "voxel_size=0.02", "scaling=100", "cases=[map]", "repeats=1").status == 0
     (path,) = Path("runs").glob("*/benchmark.json")

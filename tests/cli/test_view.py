@@ -56,7 +56,7 @@ def test_with_no_screen_or_no_open3d_it_writes_a_png(mink, scans, monkeypatch):
     assert (image.width, share(image, GROUND) > 0.3, 0.05 < share(image, BUILDING) < 0.16) == (300, True, True)
     monkeypatch.setattr(window, "_has_screen", lambda: True)
     monkeypatch.setitem(sys.modules, "open3d.visualization", None)
-    assert "pip install '.[open3d]'" in mink(*arguments, "width=400", "hide_top=0.5").out
+    assert "pip install 'mink-sparse[open3d]'" in mink(*arguments, "width=400", "hide_top=0.5").out
     assert (Image.open("view.png").width, share(Image.open("view.png"), BUILDING) < 0.002) == (400, True)
 
 

@@ -6,8 +6,7 @@ from rich.console import Console
 
 from mink import IGNORE_LABEL
 from mink.data import Classes
-from mink.inference import Scores
-from mink.inference.metrics import confusion_matrix
+from mink.inference.metrics import Scores, confusion_matrix
 from mink.reporting.tables import score_table
 
 

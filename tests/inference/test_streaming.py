@@ -15,7 +15,7 @@ from mink.data import DATASETS, Classes, Feature, Preprocessing, Sample, Window
 from mink.data.windows import stack_frames
 from mink.errors import InputError, MinkWarning
 from mink.inference import Segmenter
-from mink.inference.streaming import StreamingPredictor, is_causal
+from mink.inference.streaming import StreamingPredictor
 
 CAUSAL = {"block_kernel": "causal", "dimension": 4, "stem_channels": 4, "stem_kernel_size": 3}
 UNET = {"name": "unet", "channels": [4, 6, 6, 4], "depths": [1, 2, 1, 1], **CAUSAL}
@@ -224,10 +224,8 @@ def test_what_cannot_be_streamed_is_refused_with_the_reason(make, reason):
     model = make()
     with pytest.raises(InputError, match=reason):
         StreamingPredictor(model)
-    assert not is_causal(model)
 
 
 def test_a_causal_network_is_4d():
-    assert is_causal(make_model())
     with pytest.raises(InputError, match="needs a time axis"):
         make_model(UNET | {"dimension": 3})

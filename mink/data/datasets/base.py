@@ -52,7 +52,6 @@ class Dataset(ABC):
     def write_prediction(self, scene: Scene, codes: np.ndarray, folder: Path) -> None:
         """Write a code for each point of the scene's file under `folder`, in the benchmark's submission format."""
         path = folder / f"{scene.name}.txt"
-        path.parent.mkdir(parents=True, exist_ok=True)
         write_text(path, "".join(f"{code}\n" for code in codes.tolist()))
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from mink.data.datasets.base import DATASETS, Dataset, Scene, existing_root
+from mink.data.readers.faults import reading
 from mink.data.sample import Sample
 from mink.errors import InputError, MinkWarning, check_number, choose
 
@@ -124,7 +125,7 @@ def _code(path: Path) -> int:
 def _read_object(path: Path) -> np.ndarray:
     """`[N, 6]` float64: x, y, z, red, green and blue."""
     tables, corrupt = [np.empty((0, 6))], []
-    try:
+    with reading(path):
         for number, table in _file_runs(path):
             if table is None:
                 corrupt.append(number)
@@ -132,8 +133,6 @@ def _read_object(path: Path) -> np.ndarray:
                 tables.append(table)
             if len(corrupt) > _MAX_CORRUPT_LINES:
                 break
-    except OSError as error:
-        raise InputError(f"{path}: cannot read it ({error.strerror}). Check the path and its permissions.") from None
     points = np.concatenate(tables)
     if len(corrupt) > _MAX_CORRUPT_LINES or (corrupt and not len(points)):
         fault = f"more than {_MAX_CORRUPT_LINES} of its lines are not" if len(points) else "it has no line that is"

@@ -11,6 +11,7 @@ import numpy as np
 
 from mink.data.datasets.base import DATASETS, Dataset, Scene, existing_root
 from mink.data.readers import read_scan
+from mink.data.readers.faults import reading
 from mink.data.sample import Sample
 from mink.errors import InputError, MinkWarning, choose
 
@@ -68,10 +69,8 @@ class ScanNet(Dataset):
 
 
 def _scan_ids(path: Path) -> list[str]:
-    try:
+    with reading(path):
         scans = path.read_text("utf-8-sig", "replace").split()
-    except OSError as error:
-        raise InputError(f"{path}: cannot read it ({error.strerror}). Check its permissions.") from None
     remedy = f"Get the raw file again from {_LIST_SOURCE}."
     if not scans:
         raise InputError(f"{path} names no scan. {remedy}")

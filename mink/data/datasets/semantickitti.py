@@ -45,7 +45,6 @@ class SemanticKitti(Dataset):
     def write_prediction(self, scene: Scene, codes: np.ndarray, folder: Path) -> None:
         sequence, frame = scene.name.split("/")
         path = folder / "sequences" / sequence / "predictions" / f"{frame}.label"
-        path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
             file.write(codes.astype("<u4").tobytes())
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from mink.data.datasets.base import DATASETS, Dataset, Scene, existing_root
 from mink.data.readers import read_scan
+from mink.data.readers.faults import reading
 from mink.data.sample import Sample
 from mink.errors import InputError, MinkWarning, choose
 
@@ -103,10 +104,8 @@ def _nearest_centre(along: np.ndarray) -> np.ndarray:
 
 
 def _version(path: Path) -> _Version:
-    try:
+    with reading(path):
         status = path.stat()
-    except OSError as error:
-        raise InputError(f"{path}: cannot read it ({error.strerror}). Check the path and its permissions.") from None
     return path, status.st_size, status.st_mtime_ns
 
 

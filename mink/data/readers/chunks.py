@@ -2,20 +2,20 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from mink.data.readers import las
-from mink.data.readers.columns import UnreadableError, brightest_color, to_sample
+from mink.data.readers.columns import brightest_color, to_sample
+from mink.data.readers.faults import reading
 from mink.data.sample import Sample
 from mink.errors import InputError, MinkWarning
 
 
 def is_las(path: Path) -> bool:
     """By its suffix and its first bytes. Where the two disagree, `read_scan` says what the file is."""
-    with _naming(path), path.open("rb") as file:
+    with reading(path), path.open("rb") as file:
         return path.suffix.lower() in (".las", ".laz") and file.read(4) == b"LASF"
 
 
@@ -24,7 +24,7 @@ class LasChunks:
 
     def __init__(self, path: Path, points: int) -> None:
         self.path, self.points = path, points
-        with _naming(path):
+        with reading(path):
             self.header = las.read_header(path)
         if not self.header.point_count:
             raise InputError(f"{path}: it has no points. Export it again, or leave it out.")
@@ -32,7 +32,7 @@ class LasChunks:
 
     def first(self) -> Sample:
         """A few points, which show what fields there are."""
-        with _naming(self.path):
+        with reading(self.path):
             columns = las.to_columns(next(las.read_records(self.path, 1)), self.header)
         return to_sample(columns, name=str(self.path))
 
@@ -68,18 +68,8 @@ class LasChunks:
             yield sample
 
     def _from_source(self) -> Iterator[np.ndarray]:
-        with _naming(self.path):
+        with reading(self.path):
             yield from las.read_records(self.path, self.points)
-
-
-@contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except UnreadableError as error:
-        raise InputError(f"{path}: {error}") from None
-    except OSError as error:
-        raise InputError(f"{path}: cannot read it ({error.strerror}). Check the path and its permissions.") from None
 
 
 def _warned_already() -> warnings.catch_warnings:

@@ -28,13 +28,6 @@ _LAS_NAMES = {
 }
 
 
-class UnreadableError(Exception):
-    """What is wrong with a file's content. `read_scan` adds the file's name."""
-
-    def __init__(self, cause: str, *, remedy: str = "Copy or export the file again") -> None:
-        super().__init__(f"{cause}. {remedy}.")
-
-
 def field_name(name: str) -> str:
     """The canonical name of a field: lower snake case, without CloudCompare's `scalar_`, in LAS's own words."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z0-9])(?=[A-Z][a-z])", " ", name)

@@ -10,7 +10,8 @@ from typing import NoReturn
 import numpy as np
 
 from mink.data.readers import kitti, las, pcd, ply, text
-from mink.data.readers.columns import Columns, UnreadableError, to_sample
+from mink.data.readers.columns import Columns, to_sample
+from mink.data.readers.faults import UnreadableError, reading
 from mink.data.sample import Sample
 from mink.errors import InputError, MinkWarning
 
@@ -51,20 +52,19 @@ def read_scan(path: str | Path, *, columns: Sequence[str] | None = None) -> Samp
     `[N, 3]` float32 from 0 to 255 and `normals` `[N, 3]` float32. Every other scalar field is in `extras`, `[N]` in its
     own dtype, under its `field_name`. `labels` is None. Points with no finite position are left out, with a warning.
     """
-    file = Path(path)
+    file = Path(path).expanduser()
     if columns is not None and not (isinstance(columns, list | tuple) and all(isinstance(c, str) for c in columns)):
         raise InputError(f"columns is {columns!r}. Give a list of names, such as [x,y,z,intensity].")
-    try:
+    # Casting a NaN makes NumPy warn, and the values that matter are checked anyway.
+    with reading(path), np.errstate(all="ignore"):
         _check_format(file)
-        # Casting a NaN makes NumPy warn, and the values that matter are checked anyway.
-        with np.errstate(all="ignore"):
-            suffix = file.suffix.lower()
-            fields = text.read(file, columns) if suffix in text.SUFFIXES else READERS[suffix](file)
-            return to_sample(fields, name=str(path))
-    except UnreadableError as error:
-        raise InputError(f"{path}: {error}") from None
-    except OSError as error:
-        raise InputError(f"{path}: cannot read it ({error.strerror}). Check the path and its permissions.") from None
+        return to_sample(read_columns(file, columns), name=str(path))
+
+
+def read_columns(path: Path, names: Sequence[str] | None) -> Columns:
+    """The fields as the file has them. `names` are those of a text file's columns."""
+    suffix = path.suffix.lower()
+    return text.read(path, names) if suffix in text.SUFFIXES else READERS[suffix](path)
 
 
 def find_scans(folder: str | Path) -> list[Path]:

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mink.data.readers.columns import Columns, UnreadableError
+from mink.data.readers.columns import Columns
+from mink.data.readers.faults import UnreadableError
 
 _POINT_BYTES = 16
 

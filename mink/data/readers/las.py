@@ -11,11 +11,11 @@ import laspy
 import lazrs
 import numpy as np
 
-from mink.data.readers.columns import Columns, UnreadableError
+from mink.data.readers.columns import Columns
+from mink.data.readers.faults import DAMAGED, UnreadableError
 
 CHUNK_POINTS = 1_000_000
 VLR_HEADER_BYTES, EVLR_HEADER_BYTES = 54, 60
-_CUT = "it is cut short or damaged"
 
 
 def read(path: Path) -> Columns:
@@ -61,7 +61,7 @@ def _as_damage() -> Iterator[None]:
         # A Rust panic is no Exception, and its class cannot be imported.
         faults = (laspy.LaspyException, lazrs.LazrsError, ValueError, LookupError, ArithmeticError)
         if isinstance(error, faults) or type(error).__name__ == "PanicException":
-            raise UnreadableError(f"{_CUT} ({error})") from None
+            raise UnreadableError(f"{DAMAGED} ({error})") from None
         raise
     finally:
         logger.setLevel(level)
@@ -78,7 +78,7 @@ def _opened(path: Path) -> Iterator[laspy.LasReader]:
 def _checked_reader(file: BinaryIO, size: int) -> laspy.LasReader:
     start, num_vlrs = _integer(file, 96, 4), _integer(file, 100, 4)
     if not num_vlrs * VLR_HEADER_BYTES < start <= size:
-        raise UnreadableError(f"{_CUT} within its header")
+        raise UnreadableError(f"{DAMAGED} within its header")
     compressed = _integer(file, 104, 1) & 0x80
     file.seek(0)
     # The parallel backend's thread pool does not survive a fork, so it would hang in DataLoader workers.
@@ -90,7 +90,7 @@ def _checked_reader(file: BinaryIO, size: int) -> laspy.LasReader:
     least, most = _laz_capacity(file, header) if compressed else _las_capacity(file, header, end)
     if not least <= header.point_count <= most:
         room = f"at most {most:,}" if header.point_count > most else f"at least {least:,}"
-        raise UnreadableError(f"{_CUT}: its header promises {header.point_count:,} points and it holds {room}")
+        raise UnreadableError(f"{DAMAGED}: its header promises {header.point_count:,} points and it holds {room}")
     file.seek(start)
     return reader
 
@@ -101,7 +101,7 @@ def _end_of_points(file: BinaryIO, header: laspy.LasHeader, size: int) -> int:
     for _ in range(header.number_of_evlrs):
         end += EVLR_HEADER_BYTES + _integer(file, min(end + 20, size), 8)
         if end > size:
-            raise UnreadableError(f"{_CUT}: the records that follow its points are missing")
+            raise UnreadableError(f"{DAMAGED}: the records that follow its points are missing")
     starts = (header.start_of_first_evlr if header.number_of_evlrs else 0, header.start_of_waveform_data_packet_record)
     return min([size, *(start for start in starts if start >= header.offset_to_point_data)])
 
@@ -123,7 +123,7 @@ def _check_chunk_table(file: BinaryIO, start: int, end: int) -> None:
         table = _integer(file, end - 8, 8)
     # lazrs allocates for the number of chunks unchecked, and a failure there ends the process.
     if not start < table <= end - 8 or _integer(file, table + 4, 4) > table - start:
-        raise UnreadableError(f"{_CUT}: the table that follows its compressed points is missing")
+        raise UnreadableError(f"{DAMAGED}: the table that follows its compressed points is missing")
 
 
 def _laz_capacity(file: BinaryIO, header: laspy.LasHeader) -> tuple[int, int]:
@@ -133,14 +133,14 @@ def _laz_capacity(file: BinaryIO, header: laspy.LasHeader) -> tuple[int, int]:
     layout = lazrs.LazVlr(header.vlrs[header.vlrs.index("LasZipVlr")].record_data)
     width = header.point_format.size
     if layout.item_size() != width:
-        raise UnreadableError(f"{_CUT}: its points have {width} bytes, but {layout.item_size()} once decompressed")
+        raise UnreadableError(f"{DAMAGED}: its points have {width} bytes, but {layout.item_size()} once decompressed")
     chunks = [(count, length) for count, length in lazrs.read_chunk_table(file, layout) if length >= width]
     if not chunks:
         return 0, 0
     full = sum(count for count, _ in chunks[:-1])
     last = start + 8 + sum(length for _, length in chunks[:-1])
     if last + chunks[-1][1] > file.seek(0, io.SEEK_END):
-        raise UnreadableError(f"{_CUT}: its table of chunks lists more bytes than it has")
+        raise UnreadableError(f"{DAMAGED}: its table of chunks lists more bytes than it has")
     if header.point_format.id >= 6:
         # The table rounds the last chunk up, but in these formats a chunk gives its count after its first point.
         exact = full + _integer(file, last + width, 4)
@@ -163,7 +163,7 @@ def _decompress_alone(chunk: bytes, points: int, layout: lazrs.LazVlr) -> None:
         for done in range(0, points, CHUNK_POINTS):
             decompressor.decompress_many(bytearray(min(CHUNK_POINTS, points - done) * layout.item_size()))
     except lazrs.LazrsError:
-        raise UnreadableError(f"{_CUT}: its header promises more points than it holds") from None
+        raise UnreadableError(f"{DAMAGED}: its header promises more points than it holds") from None
 
 
 def _integer(file: BinaryIO, offset: int, width: int) -> int:

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import lzf
 import numpy as np
 
-from mink.data.readers.columns import Columns, UnreadableError
+from mink.data.readers.columns import Columns
+from mink.data.readers.faults import DAMAGED, UnreadableError
 
-_CUT = "it is cut short or damaged"
 _PADDING = "_"
 _PACKED_COLORS = ("rgb", "rgba")
 _DTYPES = {f"{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)} | {"f4", "f8"}
@@ -90,7 +90,7 @@ def _binary(body: bytes, fields: list[_Field], points: int) -> list[tuple[_Field
     """Point after point."""
     width = sum(field.width for field in fields)
     if len(body) < points * width:
-        raise UnreadableError(f"{_CUT}: its header promises {points:,} points and it holds {len(body) // width:,}")
+        raise UnreadableError(f"{DAMAGED}: its header promises {points:,} points and it holds {len(body) // width:,}")
     _check_end(body, points * width)
     starts = np.cumsum([0, *(field.width for field in fields)])
     return [
@@ -105,17 +105,17 @@ def _compressed(body: bytes, fields: list[_Field], points: int) -> list[tuple[_F
     fields = [field for field in fields if field.name != _PADDING]
     packed, size = struct.unpack("<II", body[:8].ljust(8, b"\xff"))
     if len(body) < 8 + packed:
-        raise UnreadableError(f"{_CUT} within its compressed points")
+        raise UnreadableError(f"{DAMAGED} within its compressed points")
     _check_end(body, 8 + packed)
     width = sum(field.width for field in fields)
     if size != points * width:
-        raise UnreadableError(f"{_CUT}: its header promises {points:,} points and it holds {size // width:,}")
+        raise UnreadableError(f"{DAMAGED}: its header promises {points:,} points and it holds {size // width:,}")
     try:
         data = lzf.decompress(body[8 : 8 + packed], size) if size <= _MAX_EXPANSION * packed else None
     except ValueError:
         data = None
     if data is None or len(data) != size:
-        raise UnreadableError(f"{_CUT}: its points do not decompress")
+        raise UnreadableError(f"{DAMAGED}: its points do not decompress")
     starts = np.cumsum([0, *(points * field.width for field in fields)])
     return [
         (field, np.frombuffer(data, field.dtype, points, start))

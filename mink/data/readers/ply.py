@@ -17,7 +17,8 @@ from urllib.parse import quote, unquote
 import numpy as np
 from plyfile import PlyData, PlyElement, PlyListProperty, PlyParseError
 
-from mink.data.readers.columns import Columns, UnreadableError
+from mink.data.readers.columns import Columns
+from mink.data.readers.faults import DAMAGED, UnreadableError
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ def _parse(path: Path) -> tuple[list[bytes], PlyData, PlyElement, bytes]:
     data = path.read_bytes().removeprefix(codecs.BOM_UTF8)
     end = re.search(rb"[\r\n][ \t]*end_header[ \t]*(\r\n|\n|\r)", data)
     if not end:
-        raise UnreadableError("it is cut short or damaged: its header has no 'end_header' line")
+        raise UnreadableError(f"{DAMAGED}: its header has no 'end_header' line")
     lines = data[: end.end()].splitlines(keepends=True)
     # plyfile takes only ASCII and single spaces in places, while comments and names come in any language.
     header = PlyData._parse_header(io.StringIO("".join(" ".join(map(quote, line.split())) + "\n" for line in lines)))

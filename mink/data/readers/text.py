@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mink.data.readers.columns import Columns, UnreadableError, field_name
+from mink.data.readers.columns import Columns, field_name
+from mink.data.readers.faults import UnreadableError
 from mink.data.readers.text_layout import (
     NAME_THEM,
     SKIPPED,

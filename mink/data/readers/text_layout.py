@@ -6,10 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mink.data.readers.columns import UnreadableError, field_name
+from mink.data.readers.columns import field_name
+from mink.data.readers.faults import UnreadableError
 
 SKIPPED = "_"
-NAME_THEM = "Add a header such as x,y,z,intensity, or name the columns in order, as in data.columns=[x,y,z,intensity]"
+NAME_THEM = (
+    "Add a header such as x,y,z,intensity, or name the columns in order, as in data.columns=[x,y,z,intensity] "
+    "(for mink predict, columns=[...])"
+)
 
 # None is any run of blanks.
 Delimiter = str | None

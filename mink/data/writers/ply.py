@@ -7,8 +7,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from mink.data.readers import ply, text
-from mink.data.readers.files import READERS
+from mink.data.readers import ply
+from mink.data.readers.files import read_columns
 from mink.data.writers.fields import Fields
 from mink.errors import InputError
 
@@ -55,8 +55,7 @@ class PlyWriter:
 
 
 def _converted(source: Path, text_columns: Sequence[str] | None) -> ply.Parts:
-    suffix = source.suffix.lower()
-    columns = text.read(source, text_columns) if suffix in text.SUFFIXES else READERS[suffix](source)
+    columns = read_columns(source, text_columns)
     names = [re.sub(r"[^!-~]", "_", name) for name, _ in columns]
     # Readers know the coordinates in lower case only.
     names = [name.lower() if name.lower() in ("x", "y", "z") else name for name in names]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mink.errors import Interrupted, MinkWarning
-from mink.inference import Scores
+from mink.inference.metrics import Scores
 from mink.reporting.run_folder import RunFolder
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from mink.data import Classes
 from mink.errors import InputError, choose
-from mink.inference import Scores
+from mink.inference.metrics import Scores
 from mink.registry import call_with
 from mink.reporting.run_folder import RunFolder
 from mink.training.dashboards.base import Dashboard, warning_on_failure

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mink.data import Classes
-from mink.inference import Scores
+from mink.inference.metrics import Scores
 from mink.storage import write_text
 
 _TRAINING = ("loss", "lr", "voxels_per_second", "data_wait_seconds", "memory_gb", "gpu_memory_gb")

@@ -4,7 +4,7 @@ import numpy as np
 
 from mink.data import Classes, Sample
 from mink.engine.quantization import IGNORE_LABEL
-from mink.inference import Scores
+from mink.inference.metrics import Scores
 
 # More would make a browser slow, and a long run's logs large.
 _MAX_POINTS = 50_000

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import yaml
 
-from mink.inference import Scores
+from mink.inference.metrics import Scores
 from mink.reporting.run_folder import RunFolder
 from mink.training.dashboards.base import Dashboard
 from mink.training.dashboards.pictures import confusion_picture

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mink.errors import InputError, choose
-from mink.inference import Scores
+from mink.inference.metrics import Scores
 from mink.reporting.run_folder import RunFolder
 from mink.storage import write_text
 from mink.training.dashboards.base import Dashboard, warning_on_failure
@@ -48,7 +48,6 @@ class Wandb(Dashboard):
 
         id_file = folder / "wandb" / "run_id"
         if not id_file.exists():
-            id_file.parent.mkdir(parents=True, exist_ok=True)
             write_text(id_file, secrets.token_hex(8))
         run = wandb.init(
             id=id_file.read_text().strip(),

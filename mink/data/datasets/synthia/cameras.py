@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mink.data.readers.faults import reading
 from mink.errors import InputError
 
 # Both layouts give their points in this camera's frame.
@@ -45,16 +46,17 @@ def read_intrinsics(path: Path) -> tuple[float, float, float]:
 
 def _numbers(path: Path) -> np.ndarray:
     """All the numbers in a file, or none if anything in it is not a finite number."""
+    with reading(path):
+        if not path.exists():
+            raise InputError(
+                f"There is no camera file {path}. Temporal windows and depth images need the CameraParams folders, "
+                "which the Synthia 4D release lacks: they come with the SYNTHIA video sequences, from "
+                "synthia-dataset.net. Copy each into its SYNTHIA-SEQS-* folder, or set data.camera_root to the folder "
+                "that holds those sequences."
+            )
+        words = path.read_text("utf-8-sig", "replace").split()
     try:
-        numbers = np.array(path.read_text("utf-8-sig", "replace").split(), dtype=np.float64)
-    except FileNotFoundError:
-        raise InputError(
-            f"There is no camera file {path}. Temporal windows and depth images need the CameraParams folders, which "
-            "the Synthia 4D release lacks: they come with the SYNTHIA video sequences, from synthia-dataset.net. Copy "
-            "each into its SYNTHIA-SEQS-* folder, or set data.camera_root to the folder that holds those sequences."
-        ) from None
-    except OSError as error:
-        raise InputError(f"{path}: cannot read it ({error.strerror}). Check the path and its permissions.") from None
+        numbers = np.array(words, dtype=np.float64)
     except ValueError:
         return np.empty(0)
     return numbers if np.isfinite(numbers).all() else np.empty(0)

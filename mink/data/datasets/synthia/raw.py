@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from mink.data.datasets.synthia.cameras import CAMERAS, pose_file, read_intrinsics, read_pose
+from mink.data.readers.faults import reading
 from mink.data.sample import Sample
-from mink.errors import InputError, MinkError, MinkWarning
+from mink.errors import InputError, MinkError, MinkWarning, install_hint
 
 # Metres, as in the one known script that makes PLY frames of these images.
 MAX_DEPTH = 50.0
@@ -92,9 +93,7 @@ def opencv() -> ModuleType:
     try:
         import cv2
     except ImportError:
-        raise MinkError(
-            "SYNTHIA's images need OpenCV, which cannot be imported. Run: pip install 'mink-sparse[synthia]'"
-        ) from None
+        raise MinkError(f"SYNTHIA's images need OpenCV, which cannot be imported. {install_hint('synthia')}") from None
     return cv2
 
 
@@ -129,10 +128,8 @@ def _thinned(positions: np.ndarray, *others: np.ndarray) -> tuple[np.ndarray, ..
 def _decode(path: Path) -> np.ndarray | None:
     """The image as OpenCV gives it, or None if it is damaged."""
     cv2 = opencv()
-    try:
+    with reading(path):
         data = np.frombuffer(path.read_bytes(), np.uint8)
-    except OSError as error:
-        raise InputError(f"{path}: cannot read it ({error.strerror}). Unpack its sequence again.") from None
     try:
         return cv2.imdecode(data, cv2.IMREAD_UNCHANGED)
     except cv2.error:
