@@ -14,7 +14,7 @@ stamp_if_built = @if $(BIN)/python -c 'import importlib.util as u; raise SystemE
 	then touch $(1); \
 	else echo 'The fast CPU backend was not built. Install a C++20 compiler, such as g++, and run make again.' >&2; fi
 
-.PHONY: demo test test-full lint install
+.PHONY: demo test test-full test-versions lint install
 
 demo: install
 	$(BIN)/python train.py experiment=demo
@@ -22,10 +22,14 @@ demo: install
 test: lint
 	$(PYTEST)
 
+# By its name, pip takes the mink that is installed and does not build it again.
 test-full: test
-	$(PIP) -e '.[dev,spconv-cpu]'
+	$(PIP) 'mink-sparse[open3d,spconv-cpu,submitit,synthia]'
 	$(PYTEST) -m slow
 	scripts/sanitize.sh
+
+test-versions:
+	scripts/check_versions.sh
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

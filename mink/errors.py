@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
-__all__ = ["BackendError", "InputError", "Interrupted", "MinkError", "MinkWarning", "TrainingError"]
+__all__ = ["BackendError", "InputError", "MinkError", "MinkWarning"]
 
 Option = TypeVar("Option")
 

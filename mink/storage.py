@@ -10,6 +10,10 @@ from typing import Any, BinaryIO
 
 from mink.errors import InputError
 
+# Each config key that is newer than the first release, with its default, which does what mink did without it. A stored
+# run or cache that lacks the key counts as having this value. The configs cannot tell that: a user may delete a key.
+ADDED_KEYS: dict[str, Any] = {}
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
@@ -55,6 +59,7 @@ def read_record(path: Path, version: int, *keys: str) -> list[Any]:
 
 
 def check_version(path: Path, found: object, supported: int) -> None:
+    """Call this before any other part of the file is read, since another version may have other parts."""
     if found != supported:
         raise InputError(
             f"{path} has format version {found}, and this mink reads version {supported}. "

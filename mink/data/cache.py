@@ -15,14 +15,14 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-import mink
 from mink.data.datasets import Dataset, Scene
 from mink.data.sample import Sample
 from mink.data.summary import Summary
 from mink.errors import InputError, MinkWarning
 from mink.registry import Spec
-from mink.storage import replacing
+from mink.storage import ADDED_KEYS, check_version, replacing
 
+# A change to what a reader gives raises this too, since nothing else tells one release's scenes from another's.
 FORMAT_VERSION = 1
 _KEY = "mink"
 _ARRAYS = ("positions", "labels", "colors", "normals", "scored", "index", "inverse")
@@ -47,7 +47,11 @@ class Cache:
     def of(cls, dataset: Dataset, spec: Spec, parent: str | None) -> Cache:
         """Under `parent`, or else under the user's cache folder."""
         base = Path(str(parent)) if parent else Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "mink")
-        arguments = {key: value for key, value in spec.items() if key not in dataset.split_arguments}
+        arguments = {
+            key: value
+            for key, value in spec.items()
+            if key not in dataset.split_arguments and (f"data.{key}", value) not in ADDED_KEYS.items()
+        }
         folder = base.expanduser().resolve() / _file_name(spec["name"], json.dumps(arguments, sort_keys=True))
         if spec.get("root") is not None and folder.is_relative_to(Path(spec["root"]).resolve()):
             raise InputError(
@@ -79,7 +83,7 @@ class Cache:
     def store(self, scene: Scene) -> Entry:
         """Read the scene from its source, and keep it."""
         # Taken first, so that a file which changes while it is read counts as changed.
-        origin = _origin(scene)
+        files = _files(scene)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", MinkWarning)
             sample = read_source(scene)
@@ -89,39 +93,47 @@ class Cache:
         for name, dtype in {"positions": np.float32, "colors": np.uint8}.items():
             if name in arrays and np.array_equal(narrow := arrays[name].astype(dtype), arrays[name]):
                 arrays[name] = narrow
-        description = json.dumps({"origin": origin, "name": sample.name, **asdict(entry)})
+        description = json.dumps(
+            {"format_version": FORMAT_VERSION, "files": files, "name": sample.name, **asdict(entry)}
+        )
         with replacing(self.path(scene)) as file:
             contiguous = {name: np.ascontiguousarray(values) for name, values in arrays.items()}
             file.write(safetensors.numpy.save(contiguous, {_KEY: description}))
         return entry
 
     def _open(self, scene: Scene) -> tuple[Any, dict[str, Any]] | None:
-        origin = _origin(scene)
+        path, files = self.path(scene), _files(scene)
         try:
-            file = safetensors.safe_open(self.path(scene), "pt")
+            file = safetensors.safe_open(path, "pt")
             description = json.loads(file.metadata()[_KEY])
-            return (file, description) if description["origin"] == origin else None
+            # An older one is made again from its source. A newer one is another mink's, and is not written over.
+            if description["format_version"] < FORMAT_VERSION:
+                return None
+            check_version(path, description["format_version"], FORMAT_VERSION)
+            return (file, description) if description["files"] == files else None
+        except InputError as error:
+            raise InputError(f"{error} Or set data.cache_dir to another folder.") from None
         except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError):
             return None
 
 
 def read_source(scene: Scene) -> Sample:
-    _origin(scene)
+    _files(scene)
     try:
         return scene.read()
     except OSError as error:
         raise InputError(f"Cannot read the scene {scene.name} ({error}). Check its files' permissions.") from None
 
 
-def _origin(scene: Scene) -> dict[str, Any]:
+def _files(scene: Scene) -> list[list[str | int]]:
     """All that a stored scene depends on, besides the dataset's arguments."""
-    files = []
+    files: list[list[str | int]] = []
     for path in scene.files:
         if not path.is_file():
             raise InputError(f"There is no file {path}, which the scene {scene.name} needs. Download or copy it again.")
         status = path.stat()
         files.append([str(path), status.st_size, status.st_mtime_ns])
-    return {"format_version": FORMAT_VERSION, "mink": mink.__version__, "files": files}
+    return files
 
 
 def _file_name(readable: str, identity: str) -> str:

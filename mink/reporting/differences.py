@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from mink.storage import ADDED_KEYS
+
 # They change no result, so a run that is resumed or repeated may have other values.
 INCIDENTAL = (
     "output_dir", "resume", "plugins", "logger", "predictions", "data.workers", "data.cache_dir",
@@ -20,14 +22,16 @@ def without(settings: Mapping[str, Any], keys: Collection[str], prefix: str = ""
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """A phrase for each dotted key with another value."""
-    old, new = _flat(before), _flat(now)
+    """A phrase for each dotted key with another value. An earlier release may have stored `before`."""
+    old, new = flat(before), flat(now)
+    old |= {key: value for key, value in ADDED_KEYS.items() if key in new and key not in old}
     return [f"{key} was {old.get(key)} and is {new.get(key)}" for key in old | new if old.get(key) != new.get(key)]
 
 
-def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
+def flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """By dotted key."""
+    values: dict[str, Any] = {}
     for key, value in settings.items():
         name = f"{prefix}{key}"
-        flat |= _flat(value, f"{name}.") if isinstance(value, Mapping) and value else {name: value}
-    return flat
+        values |= flat(value, f"{name}.") if isinstance(value, Mapping) and value else {name: value}
+    return values

@@ -65,8 +65,7 @@ def read_checkpoint(path: Path) -> tuple[int, dict[str, Any]]:
     """Its step, and the settings of its run."""
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        own, step = checkpoint[_KEY], checkpoint["global_step"]
+        check_version(path, checkpoint[_KEY]["format_version"], FORMAT_VERSION)
+        return checkpoint["global_step"], checkpoint[_KEY]["settings"]
     except (RuntimeError, OSError, pickle.UnpicklingError, KeyError):
         raise InputError(f"{path} is damaged or is no mink checkpoint. Start again in another output_dir.") from None
-    check_version(path, own["format_version"], FORMAT_VERSION)
-    return step, own["settings"]

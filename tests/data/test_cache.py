@@ -66,7 +66,7 @@ def test_only_absent_changed_and_damaged_scenes_are_read_again(folder, workers):
     assert rewritten() == [False, True]
 
 
-def test_another_format_version_is_built_again(folder, monkeypatch):
+def test_an_older_format_version_is_built_again(folder, monkeypatch):
     cache, scenes = folder
     cache.store(scenes[0])
     assert cache.entry(scenes[0])
