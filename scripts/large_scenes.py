@@ -1,10 +1,10 @@
 """Measure `mink predict` on scenes made of copies of real tiles, laid side by side with their points shuffled.
 
     python scripts/large_scenes.py scale MODEL TILES FOLDER [--points 40000000] [--set key=value ...]
-    python scripts/large_scenes.py margins MODEL TILES [--memory-gb 0.65] [--widths full default 16]
+    python scripts/large_scenes.py margins MODEL TILES [--memory-gb 0.3] [--widths full default 0] [--fields 4]
 
 `scale` makes a LAZ of that many points and one of a tenth in FOLDER, labels each, and gives peak memory and speed.
-`margins` compares tiled with whole logits on a scene over four receptive fields wide.
+`margins` compares tiled with whole logits on a scene that is over `--fields` receptive fields wide.
 """
 
 import argparse
@@ -92,7 +92,7 @@ def scale(model: Path, tiles: Path, folder: Path, points: int, overrides: list[s
     print(f"A point of the larger file takes {without:.2f} times as long, or {with_start:.2f} times with start-up.")
 
 
-def margins(model: Path, tiles: Path, memory_gb: float, widths: list[str]) -> None:
+def margins(model: Path, tiles: Path, memory_gb: float, widths: list[str], fields: float) -> None:
     # Not at the top: `scale` must stay small, for its children's sake.
     from mink.data import read_scan
     from mink.inference import Predictor
@@ -101,7 +101,7 @@ def margins(model: Path, tiles: Path, memory_gb: float, widths: list[str]) -> No
     whole = Predictor(model, memory_gb=1000)
     mosaic, field = Mosaic(tiles), 2 * Footprint.of(whole.model).reach + 1
     voxel_size = whole.model.preprocessing.voxel_size
-    side = math.floor(4 * field * voxel_size / (mosaic.cell * mosaic.header.x_scale)) + 1
+    side = math.floor(fields * field * voxel_size / (mosaic.cell * mosaic.header.x_scale)) + 1
     with TemporaryDirectory() as folder:
         mosaic.write(Path(folder, "scene.laz"), round(side**2 * mosaic.mean_points) - 1)
         scene = read_scan(Path(folder, "scene.laz"))
@@ -131,8 +131,9 @@ def main() -> None:
     scaling.add_argument("folder", type=Path)
     scaling.add_argument("--set", dest="overrides", nargs="+", default=[], help="settings of mink predict")
     scaling.add_argument("--points", type=int, default=40_000_000)
-    comparing.add_argument("--memory-gb", type=float, default=0.65)
-    comparing.add_argument("--widths", nargs="+", default=["full", "default"], help="full, default or voxels")
+    comparing.add_argument("--memory-gb", type=float, default=0.3)
+    comparing.add_argument("--widths", nargs="+", default=["default", "0"], help="full, default or voxels")
+    comparing.add_argument("--fields", type=float, default=4)
     arguments = vars(parser.parse_args())
     {"scale": scale, "margins": margins}[arguments.pop("command")](**arguments)
 

@@ -13,7 +13,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from mink.cli.messages import in_terminal, report_errors
-from mink.cli.mistakes import MISTAKES, explain
+from mink.cli.mistakes import MISTAKES, check_flags, explain
 from mink.cli.quoting import quote_path
 from mink.errors import InputError, Interrupted, MinkError
 from mink.models.zoo import ZOO
@@ -43,6 +43,7 @@ def launch(name: str, arguments: list[str], schema: type[Settings], run: Callabl
                 raise
             raise _PastHydra(error) from None
 
+    check_flags(arguments)
     _set_up_hydra()
     sweep = "--multirun" in arguments or "-m" in arguments
     original, sys.argv = sys.argv, [f"mink {name}", *(quote_path(argument, sweep=sweep) for argument in arguments)]

@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,8 @@ from mink.reporting.provenance import available_cores
 from mink.reporting.tables import plain_table
 
 logger = logging.getLogger(__name__)
+
+_MOST_CODES = 100
 
 
 @dataclass
@@ -40,6 +43,7 @@ def prepare_dataset(settings: PrepareSettings) -> None:
     dataset = DATASETS.create(spec)
     cache = Cache.of(dataset, spec, settings.data.get("cache_dir"))
     rows, faults = [], 0
+    codes: dict[str, Counter[int]] = {}
     for split, scenes in _present_splits(dataset, settings.splits).items():
         entries: list[Entry] = []
         for entry in prepare(cache, scenes, workers=min(16, available_cores()) if workers is None else workers):
@@ -47,12 +51,15 @@ def prepare_dataset(settings: PrepareSettings) -> None:
                 logger.error("%s", entry)
             else:
                 entries.append(entry)
+        codes[split] = _count_codes(entries)
         faults += len(scenes) - len(entries)
         labelled = sum(entry.summary.codes is not None for entry in entries)
         points = sum(entry.summary.points for entry in entries)
         counts = (len(scenes), dataset.published_size(split), len(scenes) - len(entries), labelled, points)
         rows.append((split, *("" if count is None else f"{count:,}" for count in counts)))
     show(plain_table(("split", "scenes", "published", "missing or damaged", "with labels", "points"), rows))
+    if settings.data.get("card") is None:
+        _show_codes(codes)
     if faults:
         raise InputError(
             f"{faults:,} of the scenes cannot be read, as listed above. The others are cached: mend these, and run "
@@ -60,6 +67,24 @@ def prepare_dataset(settings: PrepareSettings) -> None:
         )
     size = sum(path.stat().st_size for path in cache.folder.iterdir())
     logger.info(f"\nThe cache is ready, and takes {size / 1e6:,.0f} MB in {cache.folder}")
+
+
+def _count_codes(entries: list[Entry]) -> Counter[int]:
+    counts: Counter[int] = Counter()
+    for entry in entries:
+        for code, points in entry.summary.codes or []:
+            counts[code] += points
+    return counts
+
+
+def _show_codes(codes: dict[str, Counter[int]]) -> None:
+    """What a user needs to write `data.classes`."""
+    found = sorted(set().union(*codes.values()))
+    rows = [(str(code), *(f"{counts[code]:,}" for counts in codes.values())) for code in found[:_MOST_CODES]]
+    if rows:
+        show(plain_table(("label code", *(f"points in {split}" for split in codes)), rows))
+    if len(found) > len(rows):
+        logger.info(f"There are {len(found) - len(rows):,} more codes. Check that data.label_field holds classes.")
 
 
 def _present_splits(dataset: Dataset, wanted: list[str] | None) -> dict[str, list[Scene]]:

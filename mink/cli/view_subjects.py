@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mink.cli.data_settings import dataset_spec
+from mink.cli.mistakes import check_classes
 from mink.data import DATASETS, Batch, Classes, Feature, Preprocessing, Sample, Window, read_scan
 from mink.data.datasets.folder import find_label_field, label_codes
 from mink.data.readers import field_name
@@ -74,6 +75,7 @@ def dataset_subject(
 
 def _classes(data: dict[str, Any]) -> Classes | None:
     if data["classes"] is not None:
+        check_classes(data["classes"])
         return Classes.parse(data["classes"])
     return None if data["card"] is None else Classes.from_card(data["card"])
 

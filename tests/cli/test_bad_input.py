@@ -52,7 +52,15 @@ def assert_refused(result, message):
         ("engine.device=cuda:99", "engine.device is 'cuda:99'"),
         ("plugins=[absent_module]", "plugin 'absent_module'"),
         ("resume=true", "no run/checkpoints/last.ckpt"),
-        ("max_steps", "Cannot read 'max_steps'"),
+        ("max_steps", "Cannot read 'max_steps'. Write each setting as key=value"),
+        ("max_steps=5", "Did you mean 'trainer.max_steps'"),
+        ("--output-dir=run", "no flag --output-dir.* output_dir=run"),
+        ("--experiment", "no flag --experiment.* experiment=VALUE"),
+        ("data.classes={ground:", "put the whole of it in quotes"),
+        ('data.classes={"ground": 2, "roof": 6}', "names without quotes"),
+        ("data.classes=roof:6", "Keep the shell from its braces"),
+        ("data.classes=[2,6]", "names of the codes 0, 1, 2"),
+        ("plugins=mine", r"Write 'plugins=\[VALUE\]'"),
     ],
 )
 def test_a_bad_setting_gets_one_line_and_leaves_nothing(mink, tiny, override, message):
@@ -72,7 +80,9 @@ def test_an_empty_or_cut_file_is_found_before_training(mink, tiny, scans, name, 
 
 def test_a_missing_split_or_root(mink, tiny, scans):
     shutil.rmtree(scans / "val")
-    assert_refused(mink(*tiny), "no folder .*scans/val")
+    assert_refused(mink(*tiny), "no folder .*scans/val.* a few to score on")
+    assert_refused(mink(*tiny, f"data.root={scans / 'train'}"), "the folder above it, .*scans.$")
+    assert_refused(mink("train", "data.root=scans"), "simulated_rooms reads no files. Add data=folder")
     assert_refused(mink("train", "experiment=aerial"), "data.root is not set")
 
 
@@ -98,6 +108,7 @@ def test_a_misspelt_key_in_a_config_file(mink, tiny):
 def test_other_commands(mink):
     assert_refused(mink("trian"), "Did you mean 'train'")
     assert_refused(mink("evaluate"), "checkpoint is not set")
+    assert_refused(mink("predict", "model=run/model.safetensors"), "This command has no setting 'model'")
     assert_refused(mink("evaluate", "checkpoint=absent"), "no file absent")
     assert_refused(mink("benchmark", "input=absent.las"), "absent.las")
     assert not list(Path().iterdir())

@@ -38,10 +38,11 @@ class Folder(Dataset):
         root = existing_root(self.root, f"{split}/")
         folders = {path.name.lower(): path for path in sorted(root.iterdir()) if path.is_dir()}
         if split.lower() not in folders:
-            raise InputError(
-                f"There is no folder {root / split}. Put the {split} scans there, or set data.root to the folder "
-                f"that holds {split}/."
-            )
+            if root.name.lower() == split.lower():
+                remedy = f"Set data.root to the folder above it, {root.parent}."
+            else:
+                remedy = "data.root holds train/, with most of your labelled scans, and val/, with a few to score on."
+            raise InputError(f"There is no folder {root / split}. {remedy}")
         return folders[split.lower()]
 
     def _read(self, path: Path) -> Sample:
