@@ -20,7 +20,7 @@ from tests.reproduce.conftest import mink, planned, run_plan
 from tests.runs import run
 from tests.scans import write_folder
 
-__all__ = ["PAGES", "mink", "planned", "run_plan"]
+__all__ = ["mink", "planned", "run_plan"]
 
 # They need a GPU or the network, or they are what runs these tests.
 GPU_SCRIPTS = ("scripts/bundle_gpu.sh", "scripts/check_gpu.sh")
@@ -112,6 +112,10 @@ def download(tmp_path_factory):
     return simulate
 
 
+def is_timing(config):
+    return config["table"].get("command") == "time_video"
+
+
 def shortened(name, config):
     """The overrides that make a command take a moment."""
     dataset = config.get("data", {}).get("name") or ""
@@ -119,8 +123,7 @@ def shortened(name, config):
     if name == "train":
         return [*SHORT_TRAINING, *few_scenes, *(["model=small"] if dataset in LAYOUTS else [])]
     if name == "reproduce":
-        is_timing = config["table"].get("command") == "time_video"
-        return ["rows=1", "model=small", *(["timing.repeats=1"] if is_timing else SHORT_TRAINING)]
+        return ["rows=1", *(["timing.repeats=1"] if is_timing(config) else SHORT_TRAINING)]
     if name == "benchmark":
         return ["voxel_size=2", "channels=[8]", "network=null", "cases=[layers]", "peers=[]", "repeats=1"]
     return ["output=view.png"] if name == "view" else []
@@ -172,7 +175,9 @@ def test_commands_run(page, mink, run_plan, download):
             # The default folder is named by the second, and these runs are quicker than that.
             if "${now:" in config.get("output_dir", ""):
                 arguments.append(f"output_dir=runs/unnamed_{number}${{job_suffix:}}")
-            result = run_plan(*arguments) if name == "reproduce" and not config["plan"] else mink(name, *arguments)
+            # A timing is no command of its own, so it keeps its process.
+            has_rows = name == "reproduce" and not config["plan"] and not is_timing(config)
+            result = run_plan(*arguments) if has_rows else mink(name, *arguments)
             assert result.status == 0, (command, result.err)
 
 

@@ -90,7 +90,7 @@ def test_a_researcher_ports_a_script_and_adds_a_layer(walk):
     Path("use.py").write_text(
         "import MinkowskiEngine as ME, torch\n"
         "from sharpen import Sharpen\n"
-        "rows = torch.tensor([[0, 0, 0], [0, 0, 1], [0, 5, 5]], dtype=torch.int32)\n"
+        "rows = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, 5, 5, 5]], dtype=torch.int32)\n"
         "layer = Sharpen(1)\n"
         "y = layer(ME.SparseTensor(torch.tensor([[1.0], [3.0], [7.0]]), rows)).F\n"
         "y[1].backward()\n"

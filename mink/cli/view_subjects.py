@@ -102,9 +102,9 @@ def _scenes(data: dict[str, Any], model: Segmenter | None, split: str | None, *,
     window = None if data["window_frames"] is None else Window(data["window_frames"], data["window_spacing"])
     # Only a training draw is voxelised.
     voxel_size = data["voxel_size"] if training else 1.0
-    return Scenes(
-        dataset, split, classes, Preprocessing(voxel_size, tuple(map(Feature.named, data["features"])), window)
-    )
+    features = tuple(map(Feature.named, data["features"]))
+    preprocessing = Preprocessing(voxel_size, features, window, data["voxel_height"], data["average_points"])
+    return Scenes(dataset, split, classes, preprocessing)
 
 
 def _scene_number(scenes: Scenes, sample: int | str) -> int:
@@ -138,7 +138,7 @@ def _as_points(batch: Batch, preprocessing: Preprocessing, name: str) -> Sample:
         for feature, values in zip(preprocessing.features, own, strict=True)
     }
     return Sample(
-        positions=(voxels[:, :3] + 0.5) * preprocessing.voxel_size,
+        positions=(voxels[:, :3] + 0.5) * preprocessing.voxel_shape,
         labels=batch.labels.numpy(),
         colors=inputs.get("color"),
         normals=inputs.get("normal"),
