@@ -59,7 +59,7 @@ def explain(error: BaseException) -> str:
         return f"This command has no setting '{found[1]}'. --help shows those that it has."
     if found := re.match(r"Ambiguous value for argument '(.+?)=(.+)'", first_line):
         key, values = found.groups()
-        return f"{key} has several values. Write '{key}=[{values}]' for a list, or add --multirun for a run with each."
+        return f"{key}={values} has several values. Write '{key}=[{values}]' for a list, or add --multirun to sweep."
     return " ".join(str(cause).split())
 
 
