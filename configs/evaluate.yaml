@@ -1,6 +1,6 @@
 defaults:
   - run
-  - tta: none
+  - tta: model
   - _self_
 
 checkpoint: ???  # a run's model.safetensors, or a list of them: the folds of a cross-validation

@@ -1,7 +1,7 @@
 defaults:
   - commands
   - engine: default
-  - tta: none
+  - tta: model
   - _self_
 
 checkpoint: ???  # a run's model.safetensors

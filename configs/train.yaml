@@ -7,6 +7,7 @@ defaults:
   - crf: null
   - optim: adamw
   - loss: cross_entropy
+  - tta: none
   - trainer: default
   - logger: csv
   - experiment: null

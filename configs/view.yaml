@@ -8,6 +8,7 @@ defaults:
   - crf: null  # unused, but experiments choose one
   - optim: null  # unused, but experiments choose one
   - loss: null  # unused, but experiments choose one
+  - tta: null  # unused, but experiments choose one
   - experiment: null
 
 input: null  # a scan; null shows a sample of data=NAME, of experiment=NAME, or of the checkpoint's own dataset

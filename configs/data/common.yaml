@@ -2,7 +2,9 @@
 card: null  # a card in datasets/, which gives the classes
 classes: null  # or {name: code or [codes], ...}; other codes are ignored
 voxel_size: null  # in the files' unit
-features: [constant]  # constant, color, normal, voxel_offset, position, height, range, lateral, or any field
+voxel_height: null  # along z; null makes cubes
+average_points: false  # a voxel's inputs are the mean of its points', and not its first point's
+features: [constant]  # color, normal, voxel_offset, above_ground and others in docs/training.md, or any field
 train_split: train  # or several, as in train+val
 val_split: val
 window_frames: null  # the frames of a temporal window, for a 4D network; the group `time` sets it

@@ -38,6 +38,8 @@ class DataSettings:
     card: str | None
     classes: Any
     voxel_size: float
+    voxel_height: float | None
+    average_points: bool
     features: list[str]
     train_split: str
     val_split: str
@@ -76,9 +78,10 @@ class DataSettings:
         dataset = DATASETS.create(self.dataset)
         cache = Cache.of(dataset, self.dataset, self.cache_dir)
         classes, augment = self._classes(), create_transforms(self.augment)
-        mixes = create_all(MIXES, self.mix, "data.mix")
+        mixes = [mix.for_classes(classes) for mix in create_all(MIXES, self.mix, "data.mix")]
         window = None if self.window_frames is None else Window(self.window_frames, self.window_spacing)
-        preprocessing = Preprocessing(self.voxel_size, tuple(map(Feature.named, self.features)), window)
+        features = tuple(map(Feature.named, self.features))
+        preprocessing = Preprocessing(self.voxel_size, features, window, self.voxel_height, self.average_points)
         splits = [Scenes(dataset, split, classes, preprocessing, cache) for split in (self.train_split, self.val_split)]
         groups, _ = (scenes.groups(window, scoring=False) for scenes in splits)
         workers = min(16, available_cores()) if self.workers is None else self.workers

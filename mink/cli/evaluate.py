@@ -10,13 +10,13 @@ from mink.cli.data_settings import with_absolute_root
 from mink.cli.launch import launch
 from mink.cli.messages import log_file
 from mink.cli.plugins import import_plugins
-from mink.cli.scores import report_scores
+from mink.cli.scores import report_scores, tta_record
 from mink.cli.settings import RunSettings, TtaSettings
 from mink.data import DATASETS, Window
 from mink.data.cache import Cache
 from mink.data.scenes import Scenes
 from mink.errors import InputError
-from mink.inference import Segmenter, Views, load_model
+from mink.inference import Segmenter, load_model
 from mink.inference.evaluation import Evaluation
 from mink.inference.metrics import Scores
 from mink.storage import scratch_beside
@@ -48,12 +48,12 @@ def evaluate_files(settings: EvaluateSettings) -> None:
     import_plugins(settings.plugins)
     folder = settings.folder
     folder.check_unused()
-    views = settings.tta.views()
     paths = [
         str(path) for path in (settings.checkpoint if isinstance(settings.checkpoint, list) else [settings.checkpoint])
     ]
     folds = [_open(load_model(path), settings) for path in paths]
     _check_folds(paths, [scenes for _, scenes in folds])
+    views = settings.tta.views(folds[0][0])
     device, backend = settings.engine.start()
     average = None if settings.average.frames is None else Window(settings.average.frames, settings.average.spacing)
     # The folder is made last, so that a failure leaves nothing in the way of the next try.
@@ -66,7 +66,7 @@ def evaluate_files(settings: EvaluateSettings) -> None:
         folder.create(asdict(settings) | {"datasets": [dict(model.dataset) for model, _ in folds]})
         if (scratch / "predictions").exists():
             (scratch / "predictions").rename(folder.predictions)
-    record = settings.record(device, backend) | ({"tta": asdict(settings.tta)} if views != Views() else {})
+    record = settings.record(device, backend) | tta_record(views)
     with log_file(folder.log):
         if len(results) > 1:
             record["fold_miou"] = {path: fold and fold.miou for path, fold in zip(paths, results, strict=True)}

@@ -52,7 +52,8 @@ def predict(settings: PredictSettings) -> None:
     fields = Fields(settings.field, settings.confidence)
     if not source.is_dir():
         target = _output_file(source, target, fields, settings)
-    model, views = load_model(settings.checkpoint), settings.tta.views()
+    model = load_model(settings.checkpoint)
+    views = settings.tta.views(model)
     device, backend = settings.engine.start()
     start = time.monotonic()
     with handling(_stop, signal.SIGTERM), ProgressBar() as bar:

@@ -1,14 +1,20 @@
 """How `mink train` and `mink evaluate` end: `metrics.json`, and the table of scores."""
 
 import logging
+from dataclasses import asdict
 from typing import Any
 
 from mink.cli.messages import show
+from mink.inference import Views
 from mink.inference.metrics import Scores
 from mink.reporting.run_folder import RunFolder
 from mink.reporting.tables import score_table
 
 logger = logging.getLogger(__name__)
+
+
+def tta_record(views: Views) -> dict[str, Any]:
+    return {} if views == Views() else {"tta": asdict(views)}
 
 
 def report_scores(scores: Scores | None, split: str, record: dict[str, Any], folder: RunFolder) -> None:

@@ -1,7 +1,7 @@
 """The parts of a config that several commands have. Defaults and explanations are in `configs/`."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 
 from mink.engine.backends import get_backend
 from mink.errors import InputError, check_number
-from mink.inference import Views
+from mink.inference import Segmenter, Views
 from mink.reporting.provenance import provenance
 from mink.reporting.run_folder import RunFolder
 
@@ -45,14 +45,14 @@ class EngineSettings:
 
 @dataclass
 class TtaSettings:
-    """Test-time augmentation."""
+    """Test-time augmentation. None keeps the model's."""
 
-    rotations: int
-    flip: bool
-    scales: list[float]
+    rotations: int | None
+    flip: bool | None
+    scales: list[float] | None
 
-    def views(self) -> Views:
-        return Views(self.rotations, self.flip, tuple(self.scales))
+    def views(self, model: Segmenter) -> Views:
+        return replace(model.views, **{key: value for key, value in asdict(self).items() if value is not None})
 
 
 @dataclass

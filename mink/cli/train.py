@@ -11,7 +11,7 @@ from hydra.core.hydra_config import HydraConfig
 from mink.cli.launch import launch
 from mink.cli.messages import errors_only, in_terminal, log_file
 from mink.cli.plugins import import_plugins
-from mink.cli.scores import report_scores
+from mink.cli.scores import report_scores, tta_record
 from mink.cli.train_settings import TrainSettings
 from mink.inference import load_model, save_model
 from mink.training.fit import Training
@@ -91,5 +91,5 @@ def _train_and_score(settings: TrainSettings, training: Training, start: Start, 
         )
         scores = replace(training.scorer, evaluation=evaluation)(saved, settings.trainer.max_steps)
     if processes.is_first:
-        record = settings.record(training.device, evaluation.backend)
+        record = settings.record(training.device, evaluation.backend) | tta_record(saved.views)
         report_scores(scores, training.scorer.scenes.split, record, folder)

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from mink.cli.data_settings import DataSettings
-from mink.cli.settings import RunSettings
+from mink.cli.mistakes import check_classes
+from mink.cli.settings import RunSettings, TtaSettings
 from mink.errors import InputError, MinkWarning
 from mink.inference import Segmenter, load_model
 from mink.inference.evaluation import Evaluation
@@ -28,9 +29,17 @@ from mink.training.settings import TrainerSettings
 from mink.training.validation import Scorer
 
 # What a resumed run may change. Its data counts by content, and its processes by their number.
-_FREE_KEYS = (*INCIDENTAL, "engine", "data.root", "trainer.devices")
+_FREE_KEYS = (*INCIDENTAL, "engine", "tta", "data.root", "trainer.devices")
 # What the model file of a fine-tuned run decides.
-_INHERITED_KEYS = ("model", "crf", "time", "data.features", "data.window_frames")
+_INHERITED_KEYS = (
+    "model",
+    "crf",
+    "time",
+    "data.features",
+    "data.window_frames",
+    "data.voxel_height",
+    "data.average_points",
+)
 
 logger = logging.getLogger(__name__)
 
@@ -44,11 +53,13 @@ class TrainSettings(RunSettings):
     model: dict[str, Any]
     optim: dict[str, Any]
     loss: dict[str, Any]
+    tta: TtaSettings
     trainer: TrainerSettings
     logger: dict[str, Any]
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_classes(self.data.get("classes"))
         if not isinstance(self.resume, bool) and self.resume != "auto":
             raise InputError(f"resume is {self.resume!r}. Give true, false or auto; output_dir names the run.")
 
@@ -76,6 +87,7 @@ class TrainSettings(RunSettings):
                 stream = replace(stream, preprocessing=inherit_scaling(source.preprocessing, stream.preprocessing))
             torch.manual_seed(self.seed)
             model = Segmenter.create(settings.model, opened.val.classes, stream.preprocessing, data.dataset)
+            model = replace(model, views=self.tta.views(source or model))
             if source is not None:
                 inherit_weights(source, model, self.finetune.freeze)
             model.network.to(device)
@@ -98,10 +110,14 @@ class TrainSettings(RunSettings):
 
     def _following(self, source: Segmenter) -> "TrainSettings":
         preprocessing, size = source.preprocessing, self.data.get("voxel_size")
+        height = preprocessing.voxel_height
         inputs = {
             "features": [feature.name for feature in preprocessing.features],
             "window_frames": preprocessing.window and preprocessing.window.frames,
             "voxel_size": preprocessing.voxel_size if size is None else size,
+            # Voxels of another size keep their shape.
+            "voxel_height": height if height is None or size is None else height * (size / preprocessing.voxel_size),
+            "average_points": preprocessing.average_points,
         }
         logger.info(f"Fine-tuning {self.finetune.checkpoint}, with its network and its inputs {inputs['features']}")
         if inputs["voxel_size"] != preprocessing.voxel_size:

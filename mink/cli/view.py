@@ -55,6 +55,7 @@ class ViewSettings:
     model: Any = None
     optim: Any = None
     loss: Any = None
+    tta: Any = None
     trainer: Any = None
 
     def __post_init__(self) -> None:

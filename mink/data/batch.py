@@ -1,7 +1,7 @@
 """Packed batches: the rows of all items one after another, never padded."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
@@ -36,6 +36,16 @@ class Batch:
     def tensor(self, backend: str = "auto") -> SparseTensor:
         """The network's input."""
         return SparseTensor(self.features, self.coordinates, batch_size=len(self.names), backend=backend)
+
+    def neighbours_together(self) -> "Batch":
+        """One item's voxels in columns of 16 by 16. Convolutions then read from the cache, however the points came."""
+        x, y, z = self.coordinates[:, 1:4].long().T
+        order = ((x >> 4 << 44) + (y >> 4 << 24) + ((x & 15) << 20) + ((y & 15) << 16) + z).argsort(stable=True)
+        # The last entry is the one that -1 finds, so dropped points stay dropped.
+        places = order.new_full((len(order) + 1,), -1).scatter_(0, order, torch.arange(len(order)))
+        names = ("coordinates", "features", "labels", "index")
+        rows = {name: getattr(self, name).index_select(0, order) for name in names}
+        return replace(self, **rows, inverse=places.take(self.inverse))
 
 
 def collate(batches: Sequence[Batch]) -> Batch:

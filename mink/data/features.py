@@ -1,4 +1,4 @@
-"""A network's inputs, by name. Each takes the first point of a voxel."""
+"""A network's inputs, by name. Each comes from the points of a voxel, or from those about it."""
 
 from __future__ import annotations
 
@@ -19,10 +19,15 @@ BUILT_IN = {
     "normal": (3, 0.0, 1.0),
     "voxel_offset": (3, 0.5, 1.0),
     "position": (3, 0.0, 1.0),
+    "point_count": (1, 0.7, 0.7),
+    "estimated_normal": (3, 0.0, 1.0),
+    "local_shape": (3, -1.0, 1.0),
+    "above_ground": (3, 1.5, 1.5),
 }
-COMPUTED = ("constant", "voxel_offset", "position")
-# Among a voxelised sample's extras: each row's position in voxels from the grid's corner.
-GRID_POSITIONS = "_grid_positions"
+COMPUTED = ("constant", "voxel_offset", "position", "point_count", "estimated_normal", "local_shape", "above_ground")
+# What `Preprocessing` leaves among a sample's extras for these, in voxels. Positions count from the grid's corner.
+GRID_POSITIONS, SPREADS, ABOVE_GROUND = "_grid_positions", "_spreads", "_above_ground"
+COUNTS, NORMALS = "_counts", "_normals"
 _SPELLINGS = {"colour": "color", "colors": "color", "rgb": "color", "normals": "normal"}
 
 
@@ -84,6 +89,15 @@ class Feature:
             return np.ones((len(sample), 1))
         if self.name == "voxel_offset":
             return sample.extras[GRID_POSITIONS] % 1
+        if self.name == "estimated_normal":
+            return sample.extras[NORMALS]
+        # Logarithms, since a kerb and a roof, or a wall and a bush, differ by factors.
+        if self.name == "point_count":
+            return np.log(sample.extras[COUNTS])[:, None]
+        if self.name == "local_shape":
+            return np.log(sample.extras[SPREADS] + 0.02)
+        if self.name == "above_ground":
+            return np.log1p(4 * sample.extras[ABOVE_GROUND])
         if middle is None:
             middle = sample.positions.sum(axis=0) / max(len(sample), 1)
         return (sample.positions - middle * (1, 1, 0)) / voxel_size

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -12,9 +13,10 @@ import torch
 from numpy.random import Generator
 
 from mink.data.batch import Batch
-from mink.data.features import GRID_POSITIONS, Feature
+from mink.data.features import ABOVE_GROUND, COUNTS, GRID_POSITIONS, NORMALS, SPREADS, Feature
 from mink.data.sample import Sample
 from mink.data.summary import Summary
+from mink.data.surroundings import GROUND_REACH, SHAPE_REACH, above_ground, local_shapes
 from mink.data.transforms import Transform
 from mink.data.windows import Window
 from mink.engine.quantization import IGNORE_LABEL, quantize
@@ -29,24 +31,31 @@ _MARGIN = 1e-4
 class Preprocessing:
     """A grid of `voxel_size`, in the files' unit, from each sample's lowest corner, and its voxels' `features`.
 
-    With a `window`, a sample is several frames and time is a fourth axis.
+    With a `window`, a sample is several frames and time is a fourth axis. A `voxel_height` replaces `voxel_size` along
+    z. A voxel takes the inputs of its first point, or with `average_points` the mean of all its points'.
     """
 
     voxel_size: float
     features: tuple[Feature, ...]
     window: Window | None = None
+    voxel_height: float | None = None
+    average_points: bool = False
 
     def __post_init__(self) -> None:
         if self.voxel_size is None:
             raise InputError("data.voxel_size is not set. Add data.voxel_size=LENGTH, in the files' unit.")
         check_number("data.voxel_size", self.voxel_size, minimum=1e-9)
+        if self.voxel_height is not None:
+            check_number("data.voxel_height", self.voxel_height, minimum=1e-9)
+        if not isinstance(self.average_points, bool):
+            raise InputError(f"data.average_points is {self.average_points!r}. Give true or false.")
         if not self.features:
             raise InputError("data.features is empty. Name at least one, such as [constant].")
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Preprocessing:
         features = tuple(Feature(**feature) for feature in stored["features"])
-        return cls(stored["voxel_size"], features, stored["window"] and Window(**stored["window"]))
+        return cls(**stored | {"features": features, "window": stored["window"] and Window(**stored["window"])})
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -54,6 +63,20 @@ class Preprocessing:
     @property
     def channels(self) -> int:
         return sum(feature.channels for feature in self.features)
+
+    @property
+    def voxel_shape(self) -> np.ndarray:
+        """`[3]`: a voxel's sides."""
+        return np.array([self.voxel_size, self.voxel_size, self.voxel_height or self.voxel_size])
+
+    @property
+    def reach(self) -> int:
+        """How many voxels away a point can change a voxel's features."""
+        return GROUND_REACH if self.locate("above_ground") else SHAPE_REACH if self._needs_shapes else 0
+
+    @property
+    def _needs_shapes(self) -> bool:
+        return bool(self.locate("estimated_normal") or self.locate("local_shape"))
 
     def locate(self, name: str) -> tuple[Feature, range] | None:
         """The feature called `name` and its channels in the input, if it is one."""
@@ -75,6 +98,17 @@ class Preprocessing:
         extras = {name: values[:, 0] for name, values in stored.items() if values is not None}
         return replace(sample, colors=colors, normals=normals, extras=extras)
 
+    def grounded(self, sample: Sample, origin: np.ndarray | None = None) -> Sample:
+        """As `inputs_only`, with the heights above the ground fixed too. Those that it has already are kept."""
+        inputs, heights = self.inputs_only(sample), sample.extras.get(ABOVE_GROUND)
+        if not self.locate("above_ground"):
+            return inputs
+        if heights is None:
+            grid = self.on_grid(sample.positions, sample.bounds()[0] if origin is None else origin)
+            with _naming(sample):
+                heights = above_ground(grid, sample.frames)
+        return replace(inputs, extras=inputs.extras | {ABOVE_GROUND: heights})
+
     def finite(self, sample: Sample) -> np.ndarray:
         """`[N]` bool: the points whose features are all finite."""
         finite = np.ones(len(sample), dtype=bool)
@@ -94,7 +128,7 @@ class Preprocessing:
 
     def on_grid(self, positions: np.ndarray, origin: np.ndarray) -> np.ndarray:
         """`positions` `[N, 3]` in voxels from `origin`. Rounded down, these are their voxels."""
-        return (positions - origin) / self.voxel_size + _MARGIN
+        return np.subtract(positions, origin, order="F") / self.voxel_shape + _MARGIN
 
     def __call__(
         self,
@@ -112,7 +146,7 @@ class Preprocessing:
         """
         rng = np.random.default_rng(rng)
         point_labels = np.full(len(sample), IGNORE_LABEL) if sample.labels is None else sample.labels
-        sample = replace(self.inputs_only(sample).as_original(), labels=point_labels)
+        sample = replace(self.grounded(sample, origin).as_original(), labels=point_labels)
         for transform in augment:
             sample = sample if transform.on_voxels else transform(sample, rng)
         sample = self._voxelize(sample, sample.bounds()[0] if origin is None else origin)
@@ -133,15 +167,35 @@ class Preprocessing:
     def _voxelize(self, sample: Sample, origin: np.ndarray) -> Sample:
         grid = self.on_grid(sample.positions, origin)
         points = grid if sample.frames is None else np.column_stack([grid, sample.frames])
-        try:
+        with _naming(sample):
             voxels = quantize(torch.as_tensor(points), 1.0, labels=torch.tensor(sample.labels))
-        except InputError as error:
-            raise InputError(f"{sample.name}: {error}") from None
-        index = voxels.index.numpy()
-        kept = sample.select(index, voxels.inverse.numpy())
+        index, inverse = voxels.index.numpy(), voxels.inverse.numpy()
+        sample = replace(sample, extras=sample.extras | {GRID_POSITIONS: grid})
+        kept, counts = sample.select(index, inverse), np.bincount(inverse)
+        if self.average_points:
+            kept = _with_means(kept, sample, inverse, counts)
         assert voxels.labels is not None
-        extras = kept.extras | {GRID_POSITIONS: grid[index]}
+        extras = kept.extras | {COUNTS: counts}
+        if self._needs_shapes:
+            extras[SPREADS], extras[NORMALS] = local_shapes(grid, voxels.voxels.numpy(), inverse, self.voxel_shape)
         return replace(kept, voxels=voxels.voxels.numpy(), labels=voxels.labels.numpy(), extras=extras)
+
+
+def _with_means(voxels: Sample, points: Sample, inverse: np.ndarray, counts: np.ndarray) -> Sample:
+    def mean(values: np.ndarray) -> np.ndarray:
+        return np.bincount(inverse, values) / counts if values.ndim == 1 else np.stack(list(map(mean, values.T))).T
+
+    colors, normals = (None if own is None else mean(own).astype(np.float32) for own in (points.colors, points.normals))
+    extras = {name: mean(values) for name, values in points.extras.items()}
+    return replace(voxels, colors=colors, normals=normals, extras=extras)
+
+
+@contextmanager
+def _naming(sample: Sample) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{sample.name}: {error}") from None
 
 
 def report_unusable(name: str, usable: int, points: int) -> None:

@@ -84,8 +84,8 @@ class Sample:
         if self.inverse is not None:
             # The appended entry is the one that -1 finds, so dropped points stay dropped.
             inverse = np.append(inverse, -1)[self.inverse]
-        arrays = {"index": rows} | {name: values[rows] for name, values in self._arrays().items()}
-        extras = {name: values[rows] for name, values in self.extras.items()}
+        arrays = {"index": rows} | {name: _take(values, rows) for name, values in self._arrays().items()}
+        extras = {name: _take(values, rows) for name, values in self.extras.items()}
         return replace(self, extras=extras, inverse=inverse, **arrays)  # type: ignore[arg-type]
 
     def as_original(self) -> Sample:
@@ -94,6 +94,11 @@ class Sample:
 
     def _arrays(self) -> dict[str, np.ndarray]:
         return {name: values for name in _PER_ROW if (values := getattr(self, name)) is not None}
+
+
+def _take(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """`values[rows]`, several times faster for rows of three, whether they are stored by row or by column."""
+    return values.T.take(rows, axis=-1).T if values.flags.f_contiguous else values.take(rows, axis=0)
 
 
 def concatenate(samples: Sequence[Sample], *, name: str) -> Sample:

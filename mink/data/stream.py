@@ -4,7 +4,7 @@ So the data is the same with any number of workers, and a resumed run needs only
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.random import Generator
@@ -14,12 +14,14 @@ from mink.data.preprocessing import Preprocessing
 from mink.data.sample import Sample
 from mink.data.scenes import Scenes
 from mink.data.transforms import Transform
-from mink.data.transforms.cropping import random_column
+from mink.data.transforms.cropping import Cropper
 from mink.data.transforms.mixing import Mix
 from mink.data.transforms.voxels import LimitVoxels
 from mink.data.windows import Group
 
 _ORDER, _AUGMENTATION = 0, 1
+# Each process keeps the scenes that it crops first, up to this size: a small dataset is then read only once.
+_KEPT_BYTES = 200_000_000
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class TrainingStream:
     seed: int
     max_voxels: int | None = None
     mixes: Sequence[Mix] = ()
+    _kept: dict[Group, Cropper] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __getitem__(self, step: int) -> Batch:
         items, voxels = [], 0
@@ -64,19 +67,25 @@ class TrainingStream:
                 if len(sample) and len(other):
                     sample = mix.apply(self._mixable(sample), self._mixable(other), rng)
         limit = [] if self.max_voxels is None else [LimitVoxels(limit=self.max_voxels)]
-        return self.preprocessing(sample, [*self.augment, *limit], rng)
+        return self.preprocessing(sample, [*self.augment, *limit], rng).neighbours_together()
 
     def _mixable(self, sample: Sample) -> Sample:
         """With the arrays that all scenes have, and with features such as `height` fixed before the points move."""
-        return replace(self.preprocessing.inputs_only(sample), scored=None)
+        return replace(self.preprocessing.grounded(sample), scored=None)
 
     def _cropped(self, group: Group, rng: Generator) -> Sample:
+        if self.crop_voxels is None:
+            return self._whole(group)
+        if (cropper := self._kept.get(group)) is None:
+            cropper = Cropper(self._whole(group))
+            if sum(own.nbytes for own in [cropper, *self._kept.values()]) <= _KEPT_BYTES:
+                self._kept[group] = cropper
+        return cropper.column(self.crop_voxels * self.preprocessing.voxel_size, rng)
+
+    def _whole(self, group: Group) -> Sample:
         frames = [self.scenes[number] for number in group.scenes]
         # Stacking first gives all frames one crop and one augmentation.
-        sample = frames[0] if self.preprocessing.window is None else self.scenes.stacked(group, frames)
-        if self.crop_voxels is None:
-            return sample
-        return random_column(sample, self.crop_voxels * self.preprocessing.voxel_size, rng)
+        return frames[0] if self.preprocessing.window is None else self.scenes.stacked(group, frames)
 
 
 def plan_epoch(groups: Sequence[Group], scene_points: np.ndarray, *, cropped: bool) -> list[Group]:

@@ -77,7 +77,7 @@ def _check_extent(scenes: Scenes, number: int, summary: Summary) -> None:
     name, size = scenes.listed[number].name, scenes.preprocessing.voxel_size
     extent = np.ptp(summary.bounds, axis=0)
     # Augmentation may turn and enlarge it.
-    if extent.max() / size > INT32.max / 4:
+    if (extent / scenes.preprocessing.voxel_shape).max() > INT32.max / 4:
         raise InputError(
             f"{name} is {extent.max():.3g} long, too many voxels of {size:g} for int32. "
             "Remove stray points, or raise data.voxel_size."

@@ -23,7 +23,7 @@ class Census:
     weight: int
 
     @classmethod
-    def of(cls, chunks: Iterable[Sample], voxel_size: float, weight: int) -> Census:
+    def of(cls, chunks: Iterable[Sample], voxel_size: float | np.ndarray, weight: int) -> Census:
         """Voxels are sampled by their hash, so one that many chunks touch counts once, in any order of the points."""
         rng = np.random.default_rng(0)
         count, corners, points = 0, [], []
@@ -45,10 +45,10 @@ class Census:
         return np.concatenate([self.points, self.voxels]), self.weight * costs
 
 
-def _voxel_hashes(chunk: Sample, voxel_size: float) -> np.ndarray:
+def _voxel_hashes(chunk: Sample, voxel_size: float | np.ndarray) -> np.ndarray:
     """On a grid from 0, since the scene's corner is not known yet. That moves voxels and hardly changes their count."""
     hashes = np.zeros(len(chunk), np.uint64)
-    axes = [np.floor(axis / voxel_size) + 0.0 for axis in chunk.positions.T]
+    axes = list(np.floor(np.divide(chunk.positions, voxel_size, order="F").T) + 0.0)
     if chunk.frames is not None:
         axes.append(chunk.frames.astype(np.float64))
     for axis, odd in zip(axes, _ODD_NUMBERS, strict=False):

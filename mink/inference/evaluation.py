@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -50,14 +50,14 @@ class Evaluation:
         average: for a 3D model, the window over which its logits are averaged.
         predictions: the folder for predictions, in the dataset's own format. Scenes with no labels always get them.
         predict_all: whether scenes with labels get them too.
-        views: test-time augmentation.
+        views: test-time augmentation. None is the model's own.
     """
 
     backend: str = "auto"
     average: Window | None = None
     predictions: Path | None = None
     predict_all: bool = False
-    views: Views = field(default_factory=Views)
+    views: Views | None = None
 
     def __call__(self, model: Segmenter, scenes: Scenes) -> Scores | None:
         return self.tally(model, scenes).scores(scenes)
@@ -91,16 +91,16 @@ class Evaluation:
         """Each scene's number, its points and their logits `[N, classes]`."""
         if self.average is not None and model.preprocessing.window is not None:
             raise InputError("Temporal averaging is for 3D networks, and this one is 4D. Drop average.frames.")
-        window = self.average or model.preprocessing.window
+        window, views = self.average or model.preprocessing.window, self.views or model.views
         # Also for a stream, since this refuses scenes that are no frames or have no poses.
         groups = scenes.groups(window, scoring=True)
         if (stream := self._stream(model)) is not None:
-            yield from self._streamed(stream, scenes, share)
+            yield from self._streamed(stream, views, scenes, share)
             return
         for group in groups[share]:
             frames = [scenes[number] for number in group.scenes]
             sample = frames[0] if window is None else scenes.stacked(group, frames)
-            logits = self.views.averaged(partial(model.logits, backend=self.backend), sample)
+            logits = views.averaged(partial(model.logits, backend=self.backend), sample)
             by_frame = np.split(logits, np.cumsum([len(frame) for frame in frames[:-1]], dtype=np.int64))
             yield from list(zip(group.scenes, frames, by_frame, strict=True))[group.context :]
 
@@ -112,14 +112,14 @@ class Evaluation:
             return None
 
     def _streamed(
-        self, predictor: StreamingPredictor, scenes: Scenes, share: slice
+        self, predictor: StreamingPredictor, views: Views, scenes: Scenes, share: slice
     ) -> Iterator[tuple[int, Sample, np.ndarray]]:
         """Processes share out whole sequences. Each view is a stream of its own, turned about the sensor."""
         sequences: dict[str | int, list[int]] = {}
         for number, scene in enumerate(scenes.listed):
             sequences.setdefault(number if scene.sequence is None else scene.sequence, []).append(number)
         # They share one network, and `reset` gives each a past of its own.
-        streams = [(view, copy(predictor)) for view in self.views]
+        streams = [(view, copy(predictor)) for view in views]
         for sequence in list(sequences.values())[share]:
             for _, stream in streams:
                 stream.reset()
@@ -127,4 +127,4 @@ class Evaluation:
                 frame, find_pose = scenes[number], scenes.listed[number].pose
                 pose = np.eye(4) if find_pose is None else find_pose()
                 logits = (stream.push(view(frame, np.zeros(3)), view.of_pose(pose)) for view, stream in streams)
-                yield number, frame, self.views.joined(logits)
+                yield number, frame, views.joined(logits)

@@ -49,7 +49,7 @@ class Footprint:
 
         with model.evaluating():
             is_local = torch.allclose(near_logits(1), near_logits(-10), rtol=1e-5, atol=1e-6, equal_nan=True)
-            trace = _Trace(model.network)
+            trace = _Trace(model.network, model.preprocessing.reach)
             with ExitStack() as hooks:
                 for layer in model.network.modules():
                     hooks.enter_context(layer.register_forward_hook(trace))
@@ -66,8 +66,8 @@ class Footprint:
 class _Trace:
     """A forward hook. It takes the layers as one chain, which is never shorter than the network's longest path."""
 
-    def __init__(self, network: nn.Module) -> None:
-        self.stride, self.reach, self.channels = 1, 0, 0.0
+    def __init__(self, network: nn.Module, input_reach: int) -> None:
+        self.stride, self.reach, self.channels = 1, input_reach, 0.0
         self.maps: dict[tuple[Kernel, int], float] = {}
         self.on_nodes = {layer.conv for layer in network.modules() if isinstance(layer, CRF)}
 

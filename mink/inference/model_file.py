@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import safetensors
@@ -11,6 +12,7 @@ import torch
 from mink.data import Classes, Preprocessing
 from mink.errors import InputError
 from mink.inference.segmenter import Segmenter
+from mink.inference.views import Views
 from mink.storage import check_version, replacing
 
 FORMAT_VERSION = 1
@@ -26,6 +28,7 @@ def save_model(model: Segmenter, path: str | Path) -> None:
         "classes": model.classes.as_dict(),
         "preprocessing": model.preprocessing.as_dict(),
         "dataset": model.dataset,
+        "views": asdict(model.views),
     }
     # Copies, because safetensors refuses tied weights.
     weights = {name: value.cpu().contiguous().clone() for name, value in model.network.state_dict().items()}
@@ -75,7 +78,7 @@ def _build(path: Path, description: dict, weights: dict[str, torch.Tensor]) -> S
         model = Segmenter.create(*parts)
     model.network.load_state_dict(weights)
     model.network.eval()
-    return model
+    return replace(model, views=Views(**description.get("views", {})))
 
 
 def _checksum(weights: dict[str, torch.Tensor]) -> int:

@@ -72,7 +72,7 @@ class Predictor:
 
     Args:
         device: where to move the network. None leaves it: a file's is on the CPU.
-        views: test-time augmentation.
+        views: test-time augmentation. None is the model's own.
         memory_gb: what the points and the network may take. A scene that needs more is cut into tiles.
         margin_voxels: how far beyond itself a tile sees. `full` is the receptive field, and None a quarter of that.
         progress: is called with a stage's name, how much of it is done, and how much there is.
@@ -92,7 +92,7 @@ class Predictor:
         self.model = model if isinstance(model, Segmenter) else load_model(model)
         if device is not None:
             self.model.network.to(device)
-        self.backend, self.views, self.progress = backend, views or Views(), progress or (lambda *_: None)
+        self.backend, self.views, self.progress = backend, views or self.model.views, progress or (lambda *_: None)
         self._tiling = Tiling(self.model, backend, self.views, memory_gb, margin_voxels, self.progress)
 
     @property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from mink.data import Batch, Classes, Preprocessing, Sample
 from mink.engine.operators.points import merge_rows
 from mink.engine.tensor import SparseTensor
 from mink.errors import InputError, suggest
+from mink.inference.views import Views
 from mink.models import NETWORKS, WithCRF
 from mink.registry import Spec, call_with
 
@@ -23,6 +24,7 @@ class Segmenter:
     """`architecture` is the spec that made `network`, and `dataset` that of the data it was trained on.
 
     Under the key `crf`, an architecture may have the arguments of `WithCRF`, and in `guide` the feature that it reads.
+    `views` is the test-time augmentation that evaluation and a `Predictor` use, unless they are given another.
     """
 
     network: nn.Module
@@ -30,6 +32,7 @@ class Segmenter:
     classes: Classes
     preprocessing: Preprocessing
     dataset: Spec
+    views: Views = field(default_factory=Views)
 
     @classmethod
     def create(cls, architecture: Spec, classes: Classes, preprocessing: Preprocessing, dataset: Spec) -> Segmenter:
@@ -58,7 +61,7 @@ class Segmenter:
         """
         if self.preprocessing.window is not None and sample.frames is None:
             sample = replace(sample, frames=np.zeros(len(sample), dtype=np.int32))
-        batch = _neighbours_together(self.preprocessing(sample, origin=origin, middle=middle))
+        batch = self.preprocessing(sample, origin=origin, middle=middle).neighbours_together()
         batch.coordinates, batch.features = batch.coordinates.to(self.device), batch.features.to(self.device)
         with self.evaluating():
             if self.preprocessing.window is None and sample.frames is not None:
@@ -87,15 +90,6 @@ class Segmenter:
         frames_as_items = SparseTensor(batch.features, batch.coordinates[:, [4, 1, 2, 3]], backend=backend)
         means = merge_rows(batch.coordinates[:, :4], self.network(frames_as_items).features, "mean", backend=backend)
         return means.slice(means.tensor)
-
-
-def _neighbours_together(batch: Batch) -> Batch:
-    """The voxels in columns of 16 by 16. Convolutions then read from the cache, in whatever order the points came."""
-    x, y, z = batch.coordinates[:, 1:4].long().T
-    order = ((x >> 4 << 44) + (y >> 4 << 24) + ((x & 15) << 20) + ((y & 15) << 16) + z).argsort(stable=True)
-    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order)))
-    rows = {name: getattr(batch, name)[order] for name in ("coordinates", "features", "labels", "index")}
-    return replace(batch, **rows, inverse=places[batch.inverse])
 
 
 def _with_crf(network: nn.Module, spec: Spec, num_classes: int, preprocessing: Preprocessing) -> WithCRF:

@@ -24,11 +24,9 @@ from mink.inference.segmenter import Segmenter
 from mink.inference.shelves import Shelves, as_rows, columns_of, sample_of
 from mink.inference.tiles import Tiles, TooDenseError
 from mink.inference.views import View, Views
+from mink.progress import Progress
 
 logger = logging.getLogger(__name__)
-
-Progress = Callable[[str, int, int], None]
-"""Is told a stage's name, how much of it is done, and how much there is."""
 
 # A point in a tile, with its voxel and the arrays that lead there; and a point in a chunk that is read or written.
 _TILE_POINT_BYTES, _CHUNK_POINT_BYTES = 140, 2000
@@ -78,7 +76,11 @@ class Tiling:
     def margin(self) -> int:
         if self.margin_voxels == "full":
             return self.footprint.full_margin
-        return round(_DEFAULT_MARGIN * self.footprint.full_margin) if self.margin_voxels is None else self.margin_voxels
+        if self.margin_voxels is not None:
+            return self.margin_voxels
+        # A network's far neighbours count for little, but an input's may decide its value.
+        inputs = self.model.preprocessing.reach
+        return inputs + round(_DEFAULT_MARGIN * (self.footprint.full_margin - inputs))
 
     def logits(self, scene: Chunked, scratch: Callable[[], Path]) -> Iterator[np.ndarray]:
         """`[n, classes]` for each chunk, with zeros for a point that has a non-finite input.
@@ -123,7 +125,7 @@ class Tiling:
                 self.progress("Surveying", number * self.chunk_points, scene.points)
                 yield chunk
 
-        return Census.of(chunks(), self.model.preprocessing.voxel_size, math.ceil(_WEIGHT_PER_GB * self.memory_gb))
+        return Census.of(chunks(), self.model.preprocessing.voxel_shape, math.ceil(_WEIGHT_PER_GB * self.memory_gb))
 
     def _costs(self, census: Census) -> tuple[np.ndarray, np.ndarray]:
         floats = 2 * self.model.preprocessing.channels + len(self.model.classes) * (2 if len(self.views) == 1 else 4)

@@ -61,6 +61,7 @@ class Views:
             raise InputError(f"tta.scales is {self.scales!r}. Give a list, such as 'tta.scales=[0.95,1,1.05]'.")
         for scale in self.scales:
             check_number("An entry of tta.scales", scale, minimum=0.1, maximum=10)
+        object.__setattr__(self, "scales", tuple(self.scales))
 
     def __iter__(self) -> Iterator[View]:
         for scale, flip, turn in product(self.scales, (False, True)[: 1 + self.flip], range(self.rotations)):

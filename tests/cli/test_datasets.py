@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 
 from mink.data.simulator.layouts import LAYOUTS, scannet
 from mink.inference import load_model
@@ -68,6 +69,23 @@ def test_prepare_train_and_evaluate(mink, train, downloads, name, classes):
     assert np.sum(metrics("run")["confusion"]) > 1000
     assert len(metrics("run")["iou"]) == classes
     assert listing(downloads(name)) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe"),
+    [
+        ("scannet", ("mix3d", "sgd", "one_cycle", "cross_entropy_lovasz")),
+        ("s3dis", ("mix3d", "sgd", "poly", "cross_entropy")),
+        ("semantickitti", ("polar_mix", "adamw", "one_cycle", "cross_entropy")),
+    ],
+)
+def test_the_modern_recipes_take_a_step(train, name, recipe):
+    mix, *choices = recipe
+    train(name, f"experiment={name}_modern", "trainer.max_steps=1")
+    config = yaml.safe_load(Path("run/config.yaml").read_text())
+    assert config["data"]["mix"][mix]
+    assert [config["optim"]["name"], config["optim"]["schedule"]["name"], config["loss"]["name"]] == choices
+    assert np.sum(metrics("run")["confusion"]) > 1000
 
 
 def test_prepare_names_each_missing_and_damaged_file_and_keeps_the_rest(mink, downloads):

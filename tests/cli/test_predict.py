@@ -66,6 +66,22 @@ def test_real_tiles_get_the_labels_that_evaluation_scored(mink, shared):
     assert score_with_laspy(root / "val", "labelled", classes.codes) == confusion_of("run")
 
 
+def test_the_modern_aerial_model_labels_as_its_run_scored_whole_and_in_tiles(mink, scans):
+    positions, codes, intensity = yard(2, points=6000)
+    write_las(scans / "val/c.las", positions * (40, 1, 1), codes, intensity)
+    quick = ["model.channels=[8,8]", "model.depths=[1,1]", "trainer.max_steps=8", "tta.rotations=1"]
+    assert mink("train", "experiment=aerial_modern", f"data.root={scans}", *quick, "output_dir=run").status == 0
+    assert np.count_nonzero(np.sum(confusion_of("run"), axis=0)) > 1
+    command = ["predict", "checkpoint=run/model.safetensors", f"input={scans / 'val'}"]
+    assert "tiles" not in mink(*command, "output=whole").out
+    assert "tiles" in mink(*command, "output=cut", "memory_gb=0.004", "margin_voxels=full").out
+    mink("evaluate", "checkpoint=run/model.safetensors", "output_dir=same")
+    mink("evaluate", "checkpoint=run/model.safetensors", "tta=none", "output_dir=one")
+    assert confusion_of("same") == confusion_of("run") != confusion_of("one")
+    for folder in ("whole", "cut"):
+        assert score_with_laspy(scans / "val", folder, Classes.from_card("aerial").codes) == confusion_of("run")
+
+
 def test_views_change_predict_and_evaluate_alike(mink, predict, scans):
     for tta in ("none", "turns"):
         mink("evaluate", "checkpoint=model", f"data.root={scans}", f"tta={tta}", f"output_dir=run_{tta}")

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -37,6 +39,26 @@ def test_survey_coordinates_give_the_voxels_of_exact_arithmetic(voxel_size):
     batch = preprocessing(voxel_size=voxel_size)(Sample(positions + SURVEY_ORIGIN))
     expected = (centimetres - centimetres.min(axis=0)) // round(100 * voxel_size)
     assert batch.coordinates[batch.inverse, 1:].tolist() == expected.tolist()
+
+
+def test_flat_voxels_with_the_means_of_their_points_by_hand():
+    sample = Sample(
+        [[0.0, 0, 0], [0.5, 0.2, 0.3], [0.5, 0.4, 0.1]],
+        colors=np.array([[255, 0, 0], [0, 0, 0], [255, 255, 0]], dtype=np.float32),
+        extras={"intensity": np.array([200, 7, 250], dtype=np.uint8)},
+    )
+    cubes = preprocessing("color", "intensity", "voxel_offset", "point_count")
+    flat = replace(cubes, voxel_height=0.25, average_points=True)
+    batch = Preprocessing.from_dict(flat.as_dict())(sample)
+    assert batch.coordinates.tolist() == [[0, 0, 0, 0], [0, 0, 0, 1]]
+    expected = [[0.5, 0, -0.5, 225, -0.25, -0.3, -0.3, -0.0098], [-0.5, -0.5, -0.5, 7, 0, -0.3, -0.3, -1]]
+    assert_close(batch.features, torch.tensor(expected), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("key", "value"), [("voxel_height", 0), ("voxel_height", "thin"), ("average_points", "no")])
+def test_a_bad_kind_of_voxel_is_refused(key, value):
+    with pytest.raises(InputError, match=f"data.{key} is"):
+        replace(preprocessing(), **{key: value})
 
 
 def test_frames_become_a_fourth_axis():

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 from mink.data import Classes, Feature, Preprocessing, Sample, Scene
 from mink.data.scenes import Scenes
 from mink.data.stream import TrainingStream, plan_epoch
-from mink.data.transforms import Rotate
+from mink.data.transforms import DropVoxels, Rotate
 from mink.data.transforms.mixing import Mix3D
 from mink.data.windows import Group
 from tests.scans import Listed, yard
@@ -80,3 +80,39 @@ def test_a_mixed_sample_has_the_points_of_two_scenes_with_their_own_heights():
         heights = np.concatenate([scene.positions[:, 2] for scene in scenes])
         assert len(scenes) == 2
         assert torch.equal(mixed[step].features[:, 0], torch.tensor(heights).float()[mixed[step].index])
+
+
+def test_mixed_scenes_keep_their_own_ground():
+    def flat(level):
+        x, y = np.mgrid[0:8:0.4, 0:8:0.4].reshape(2, -1)
+        # The mast lifts the mean, so one ground ends up well under the other.
+        return Sample(np.vstack([np.column_stack([x, y, 0 * x]), [4, 4, level]]), labels=np.r_[[2] * len(x), 6])
+
+    preprocessing = Preprocessing(0.5, (Feature("above_ground", 0, 1),))
+    dataset = Listed([Scene(str(level), partial(flat, level)) for level in (1, 4000)])
+    scenes = Scenes(dataset, "train", CLASSES, preprocessing)
+    batch = TrainingStream(scenes, GROUPS[:2], preprocessing, [], None, 8, 0, mixes=[Mix3D(probability=1)])[0]
+    ground = batch.labels == 0
+    assert batch.coordinates[ground, 3].max() > 15
+    assert not batch.features[ground].any()
+
+
+def test_scenes_are_read_once_while_they_fit_in_memory_and_the_batches_are_the_same(monkeypatch):
+    reads, get = [], Scenes.__getitem__
+    monkeypatch.setattr(Scenes, "__getitem__", lambda scenes, number: reads.append(number) or get(scenes, number))
+    kept = list(map(stream().__getitem__, range(5)))
+    assert sorted(reads) == [0, 1, 2, 3, 4]
+    monkeypatch.setattr("mink.data.stream._KEPT_BYTES", 0)
+    for first, second in zip(kept, map(stream().__getitem__, range(5)), strict=True):
+        assert torch.equal(first.coordinates, second.coordinates)
+    assert len(reads) == 15
+
+
+def test_rows_come_column_by_column_and_the_maps_follow_them():
+    batch = replace(stream(), crop_voxels=None, batch_size=1, augment=[DropVoxels(probability=1)])[0]
+    keys = [(x // 16, y // 16, x, y, z) for _, x, y, z in batch.coordinates.tolist()]
+    assert keys == sorted(keys)
+    unsorted, kept = PREPROCESSING(read(int(batch.names[0]))), batch.inverse >= 0
+    assert 0.7 < kept.float().mean() < 0.9
+    assert torch.equal(batch.coordinates[batch.inverse[kept]], unsorted.coordinates[unsorted.inverse[kept]])
+    assert torch.equal(batch.inverse[batch.index], torch.arange(len(keys)))

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,8 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from mink.data import Classes, Feature, Preprocessing, Sample
 from mink.errors import InputError
-from mink.inference import Segmenter, load_model, save_model
+from mink.inference import Predictor, Segmenter, Views, load_model, save_model
 from tests.scans import yard
+from tests.segmenters import untrained
 
 
 @pytest.fixture
@@ -74,3 +76,10 @@ def test_a_changed_weight_is_refused(path):
     path.write_bytes(data)
     with pytest.raises(InputError, match="damaged: its weights are not those that were saved"):
         load_model(path)
+
+
+def test_a_model_keeps_its_views_and_a_predictor_uses_them(tmp_path):
+    views = Views(3, True, [0.9, 1.0])
+    save_model(replace(untrained("constant"), views=views), tmp_path / "model")
+    assert Predictor(tmp_path / "model").views == views
+    assert Predictor(tmp_path / "model", views=Views()).views == Views()

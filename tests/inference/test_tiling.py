@@ -48,6 +48,7 @@ class Counted:
     [
         (TINY_UNET, ["constant", "intensity", "voxel_offset"], 22),
         (ONE_LEVEL, ["position", "height", "normal"], 8),
+        (ONE_LEVEL, ["estimated_normal", "local_shape"], 8),
         (RESNET, ["intensity"], 8),
         (WITH_CRF, ["intensity"], 14),
     ],
@@ -81,6 +82,18 @@ def test_the_reach_is_as_far_as_gradients_cross_a_cut(architecture):
         furthest = max(furthest, int((gradient[~own] != 0).sum()))
     footprint = Footprint.of(model)
     assert furthest <= footprint.full_margin <= furthest + footprint.stride
+
+
+def test_every_margin_but_a_given_one_covers_the_ground_that_an_input_reads():
+    model, scene = untrained("above_ground", architecture=ONE_LEVEL), hills(150, 12_000)
+    x, y = ((scene.positions - SURVEY_ORIGIN)[:, :2] // 8).astype(int).T
+    scene.positions[:, 2] += np.random.default_rng(0).uniform(0, 9, (19, 19))[x, y]
+    # A network that sees one voxel is wrong only where its input is.
+    pointwise = replace(model, network=nn.Linear(3, 3))
+    for own, margin, exact in [(model, "full", True), (pointwise, None, True), (pointwise, 12, False)]:
+        found = Predictor(own, memory_gb=0.003, margin_voxels=margin, progress=(counted := Counted())).label(scene)
+        assert counted.tiles > 1
+        assert np.allclose(found.logits, own.logits(scene), atol=1e-5) == exact
 
 
 def test_a_scene_that_fits_is_run_whole_whatever_the_margin():

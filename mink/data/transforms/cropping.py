@@ -58,23 +58,32 @@ def random_wedge(angle: float, rng: Generator) -> Callable[[Sample], np.ndarray]
     return lambda sample: (np.arctan2(*sample.positions[:, :2].T.astype(np.float32)) - start) % (2 * math.pi) < angle
 
 
-def random_column(sample: Sample, side: float, rng: Generator) -> Sample:
-    """The points of an upright square column, `side` wide, about a random labelled point.
+class Cropper:
+    """Cuts upright square columns out of `scene`. What all of them need is found once."""
 
-    The column is moved inwards where it would overhang the scene, so a scene that fits is kept whole.
-    """
-    labelled = np.arange(len(sample)) if sample.labels is None else np.flatnonzero(sample.labels != IGNORE_LABEL)
-    if not len(labelled):
-        return sample.select(labelled)
-    lowest, highest = sample.bounds()[:, :2]
-    middle = sample.positions[rng.choice(labelled), :2]
-    start = np.minimum(middle - side / 2, highest - side).clip(min=lowest)
-    return sample.select(_inside(sample.positions, start, np.maximum(start + side, middle)))
+    def __init__(self, scene: Sample) -> None:
+        self.scene, self._bounds = scene.as_original(), scene.bounds()[:, :2]
+        self._plan = np.asfortranarray(scene.positions[:, :2])
+        self._labelled = np.arange(len(scene)) if scene.labels is None else np.flatnonzero(scene.labels != IGNORE_LABEL)
+
+    @property
+    def nbytes(self) -> int:
+        return self.scene.nbytes + self._plan.nbytes + self._labelled.nbytes
+
+    def column(self, side: float, rng: Generator) -> Sample:
+        """The points of a column, `side` wide, about a random labelled point.
+
+        The column is moved inwards where it would overhang the scene, so a scene that fits is kept whole.
+        """
+        if not len(self._labelled):
+            return self.scene.select(self._labelled)
+        (lowest, highest), middle = self._bounds, self._plan[rng.choice(self._labelled)]
+        start = np.minimum(middle - side / 2, highest - side).clip(min=lowest)
+        return self.scene.select(_inside(self._plan, start, np.maximum(start + side, middle)))
 
 
 def _inside(positions: np.ndarray, lowest: np.ndarray, highest: np.ndarray) -> np.ndarray:
-    """The rows within the bounds, on as many axes as the bounds have."""
     inside = np.ones(len(positions), dtype=bool)
-    for column, low, high in zip(positions.T, lowest, highest, strict=False):
+    for column, low, high in zip(positions.T, lowest, highest, strict=True):
         inside &= (column >= low) & (column <= high)
     return np.flatnonzero(inside)

@@ -63,11 +63,11 @@ class Flip(Transform):
 def _moved(sample: Sample, orthogonal: np.ndarray, *, scale: float = 1.0) -> Sample:
     middle = np.mean(sample.bounds(), axis=0)
     normals = None if sample.normals is None else apply_matrix(sample.normals, orthogonal).astype(np.float32)
-    return replace(
-        sample, positions=apply_matrix(sample.positions - middle, scale * orthogonal) + middle, normals=normals
-    )
+    centred = np.subtract(sample.positions, middle, order="F")
+    return replace(sample, positions=apply_matrix(centred, scale * orthogonal) + middle, normals=normals)
 
 
 def apply_matrix(vectors: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """`[N, 3]`, stored column by column: NumPy is several times faster on long columns than on rows of three."""
     # Not `@`: BLAS would start threads of its own, which then spin on the cores that the network needs.
-    return np.stack([sum(vectors[:, axis] * row[axis] for axis in range(3)) for row in matrix], axis=1)
+    return np.einsum("ij,jn->in", matrix, np.ascontiguousarray(vectors.T)).T

@@ -2,15 +2,22 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from numpy.random import Generator
+from scipy.linalg import block_diag
+from scipy.spatial.transform import Rotation
 
+from mink.data.classes import Classes
 from mink.data.sample import Sample, concatenate
 from mink.data.transforms.base import Chance
 from mink.data.transforms.cropping import random_wedge
 from mink.data.transforms.geometry import Rotate
+from mink.data.windows import moved_by
+from mink.errors import InputError, choose
 from mink.registry import Registry
 
 
@@ -19,6 +26,10 @@ class Mix(Chance, ABC):
     @abstractmethod
     def apply(self, first: Sample, second: Sample, rng: Generator) -> Sample:
         """Of two samples that have rows, and the same arrays."""
+
+    def for_classes(self, classes: Classes) -> Self:
+        """With any names of classes among its arguments turned into their numbers."""
+        return self
 
 
 MIXES: Registry[Mix] = Registry("mix")
@@ -69,18 +80,36 @@ class LaserMix(Mix):
 @MIXES.register("polar_mix")
 @dataclass(frozen=True, kw_only=True)
 class PolarMix(Mix):
-    """A wedge of `angle` radians of one sweep in place of the other's: the scene half of Xiao et al., 2022."""
+    """A wedge of `angle` radians of one sweep in place of the other's (Xiao et al., 2022).
+
+    The other sweep's points of the classes in `paste` are added `copies` times, at turns spread about the sensor.
+    """
 
     probability: float = 0.5
     angle: float = math.pi
+    paste: Sequence[str | int] = ()
+    copies: int = 3
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check("angle", maximum=2 * math.pi)
+        self.check("copies", minimum=1, maximum=100, whole=True)
+        if not isinstance(self.paste, list | tuple):
+            raise InputError(f"PolarMix's paste is {self.paste!r}. Give a list of classes, such as [car, person].")
+
+    def for_classes(self, classes: Classes) -> Self:
+        numbers = {name: number for number, name in enumerate(classes.names)}
+        return replace(self, paste=[choose(numbers, str(name), "A class in PolarMix's paste") for name in self.paste])
 
     def apply(self, first: Sample, second: Sample, rng: Generator) -> Sample:
         inside = random_wedge(self.angle, rng)
-        return _joined(_where(first, ~inside(first)), _where(second, inside(second)))
+        parts = [_where(second, inside(second))]
+        if self.paste and second.labels is not None:
+            objects = _where(second, np.isin(second.labels, self.paste))
+            # Each in its own share of the circle, and none where the wedge has put the objects already.
+            for yaw in (np.arange(self.copies) + rng.uniform(0.1, 0.9, self.copies)) * math.tau / self.copies:
+                parts.append(moved_by(objects, block_diag(Rotation.from_euler("z", yaw).as_matrix(), 1)))
+        return _joined(_where(first, ~inside(first)), concatenate(parts, name=second.name))
 
 
 def _where(sample: Sample, kept: np.ndarray) -> Sample:

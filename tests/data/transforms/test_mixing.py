@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.distance import pdist
 
-from mink.data import Sample
+from mink.data import Classes, Sample
 from mink.data.transforms.mixing import MIXES, LaserMix, Mix3D, PolarMix
 from mink.errors import InputError
 
@@ -47,3 +47,20 @@ def test_mix3d_overlays_survey_tiles_that_lie_far_apart_and_keeps_both_rigid():
 def test_degrees_are_refused(spec):
     with pytest.raises(InputError, match=list(spec)[1]):
         MIXES.create(spec)
+
+
+def test_polar_mix_pastes_the_named_classes_turned_about_the_sensor():
+    mix = PolarMix(angle=0, paste=["car"], copies=4).for_classes(Classes.parse(["road", "wall", "car"]))
+    second = Sample([[3.0, 4, -1], [9, 9, 9]], labels=np.array([2, 1]), extras={"row": np.arange(2)})
+    mixed = mix.apply(sweep(0, points(0)), second, np.random.default_rng(0))
+    assert np.bincount(mixed.labels).tolist() == [500, 0, 4]
+    x, y, z = mixed.positions[500:].T
+    turns = (x + 1j * y) / (3 + 4j)
+    np.testing.assert_allclose([abs(turns), z], [[1] * 4, [-1] * 4])
+    assert (np.angle(turns) // (np.pi / 2) % 4).tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(("paste", "message"), [(["cars"], "Did you mean 'car'"), ("car", "Give a list")])
+def test_what_is_no_list_of_classes_is_not_pasted(paste, message):
+    with pytest.raises(InputError, match=message):
+        PolarMix(paste=paste).for_classes(Classes.parse(["road", "car"]))

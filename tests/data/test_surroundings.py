@@ -1,0 +1,85 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from scipy import ndimage
+
+from mink.data import Feature, Preprocessing, Sample
+from mink.data.surroundings import GROUND_CELLS, above_ground, local_shapes
+from mink.data.transforms import Rotate
+from tests.scans import SURVEY_ORIGIN
+
+ALL = Preprocessing(0.5, tuple(map(Feature.named, ["above_ground", "local_shape", "estimated_normal"])))
+
+
+def shapes_at(points):
+    voxels, inverse = np.unique(np.floor(points).astype(np.int32), axis=0, return_inverse=True)
+    return voxels, *local_shapes(points, voxels, inverse, np.ones(3))
+
+
+def ramp(slope):
+    x, y = np.mgrid[0:20:0.25, 0:20:0.25].reshape(2, -1)
+    return np.column_stack([x, y, slope * x])
+
+
+@settings(max_examples=10)
+@given(st.integers(0, 1000))
+def test_the_ground_is_scipy_s_opening_of_the_lowest_points(seed):
+    grid = np.random.default_rng(seed).uniform(-40, 40, (1500, 3))
+    for side, found in zip(GROUND_CELLS, above_ground(grid, None).T, strict=True):
+        cells = tuple((grid[:, :2] // side + 20).astype(int).T)
+        lowest = np.full((40, 40), np.inf)
+        np.minimum.at(lowest, cells, grid[:, 2])
+        eroded = np.where(np.isinf(lowest), -np.inf, ndimage.minimum_filter(lowest, 3, mode="nearest"))
+        assert np.array_equal(found, grid[:, 2] - ndimage.maximum_filter(eroded, 3, mode="nearest")[cells])
+
+
+def test_a_roof_stands_on_the_wide_cells_ground_and_a_low_outlier_sinks_only_its_own_cell():
+    x, y = np.mgrid[0:96, 0:96].reshape(2, -1) + 0.5
+    roof = (np.abs(x - 48) < 12) & (np.abs(y - 48) < 12)
+    grid = np.column_stack([x, y, 7.0 * roof])
+    grid[0, 2] = -100
+    heights, elsewhere = above_ground(grid, None), (x > 16) | (y > 16)
+    assert np.array_equal(heights[elsewhere], (7.0 * roof[:, None] * (0, 0, 1))[elsewhere])
+
+
+@settings(max_examples=10)
+@given(st.integers(0, 1000), st.sampled_from([0, -3, 10**8]))
+def test_shapes_are_lapack_s_principal_axes_of_the_points_in_27_voxels(seed, origin):
+    points = np.random.default_rng(seed).uniform(0, (5, 4, 2), (150, 3)) + origin
+    for voxel, spread, normal in zip(*shapes_at(points), strict=True):
+        near = points[(np.abs(np.floor(points) - voxel) <= 1).all(axis=1)] - voxel
+        variances, axes = np.linalg.eigh(np.cov(near.T, bias=True))
+        assert_allclose(spread, np.sqrt(variances), atol=1e-6)
+        assert_allclose(normal, axes[:, 0] * np.sign(axes[2, 0]), atol=1e-5)
+
+
+@pytest.mark.parametrize("count", [1, 2, 9])
+def test_a_point_or_a_line_has_no_normal(count):
+    _, spreads, normals = shapes_at(np.linspace(0.3, 2, count)[:, None] * (1, 0.7, 0.2))
+    assert not normals.any()
+    assert_allclose(spreads[:, :2], 0, atol=1e-3)
+
+
+@pytest.mark.parametrize("height", [None, 0.3])
+def test_estimated_normals_follow_the_augmentation_whatever_the_voxels_shape(height):
+    batch = replace(ALL, voxel_height=height)(
+        sample := Sample(ramp(0.75) + SURVEY_ORIGIN), [Rotate()], np.random.default_rng(0)
+    )
+    turned = Rotate()(replace(sample, normals=np.tile([-0.6, 0, 0.8], (len(sample), 1))), np.random.default_rng(0))
+    assert abs(turned.normals[0, 0] + 0.6) > 0.1
+    assert_allclose(batch.features[:, 6:], turned.normals[batch.index], atol=1e-4)
+
+
+def test_frames_do_not_see_each_other():
+    points = np.vstack([ramp(0), ramp(0.1)])
+    both = ALL(Sample(points, frames=np.repeat(np.int32([0, 1]), len(points) // 2)))
+    assert torch.equal(both.features, torch.cat([ALL(Sample(ramp(slope))).features for slope in (0, 0.1)]))
+
+
+def test_an_empty_sample_has_no_rows():
+    assert replace(ALL, average_points=True)(Sample(np.empty((0, 3)))).features.shape == (0, 9)
