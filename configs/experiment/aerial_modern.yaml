@@ -1,5 +1,5 @@
 # @package _global_
-# `aerial` with the ingredients that helped on tiles held out from train/. docs/recipes.md says what each gave.
+# `aerial` with ingredients chosen on tiles held out from train/. docs/recipes.md says what each gave.
 defaults:
   - aerial
   - override /loss: cross_entropy_lovasz

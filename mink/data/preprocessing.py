@@ -55,7 +55,8 @@ class Preprocessing:
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Preprocessing:
         features = tuple(Feature(**feature) for feature in stored["features"])
-        return cls(**stored | {"features": features, "window": stored["window"] and Window(**stored["window"])})
+        window = stored["window"] and Window(**stored["window"])
+        return cls(stored["voxel_size"], features, window, stored["voxel_height"], stored["average_points"])
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
