@@ -23,7 +23,7 @@ namespace mink {
 namespace {
 
 // pip does not rebuild after an edit here. Raise this, and its twin in backends/cpu.py, when a signature changes.
-constexpr int kInterface = 3;
+constexpr int kInterface = 4;
 
 // Every array argument is marked noconvert: a converted output would be a copy, and the writes would vanish.
 template <class T, int kAxes>
@@ -119,14 +119,14 @@ void bind_pairs(nb::module_& module) {
 }
 
 template <class T>
-void bind_products(nb::module_& module) {
+void bind_convolve(nb::module_& module) {
   module.def(
       "convolve",
-      [](const Pairs& pairs, const Array<const T, 2>& input, const StridedWeights<T>& weights,
-         const std::optional<Array<const T, 1>>& scale, const std::optional<Array<const T, 1>>& shift,
+      [](const Pairs& pairs, const Array<const Sum<T>, 2>& input, const StridedWeights<T>& weights,
+         const std::optional<Array<const Sum<T>, 1>>& scale, const std::optional<Array<const Sum<T>, 1>>& shift,
          const std::optional<Array<const T, 2>>& residual, bool relu, const Array<T, 2>& output,
          const Machine& machine) {
-        const int64_t in = input.shape(1), out = output.shape(1);
+        const int64_t in = input.shape(1) * (kIsBfloat16<T> ? 2 : 1), out = output.shape(1);
         require_shape("input", input, {pairs.source_rows()});
         require_shape("weights", weights, {pairs.offsets(), in, out});
         require_shape("output", output, {pairs.target_rows()});
@@ -138,6 +138,10 @@ void bind_products(nb::module_& module) {
       "pairs"_a, "input"_a.noconvert(), "weights"_a.noconvert(), "scale"_a.noconvert().none(),
       "shift"_a.noconvert().none(), "residual"_a.noconvert().none(), "relu"_a, "output"_a.noconvert(), "machine"_a,
       WithoutGil());
+}
+
+template <class T>
+void bind_weight_gradient(nb::module_& module) {
   module.def(
       "weight_gradient",
       [](const Pairs& pairs, const Array<const T, 2>& input, const Array<const T, 2>& gradient,
@@ -183,18 +187,22 @@ void bind_normalization(nb::module_& module) {
   module.def(
       "normalize_gradients",
       [=](const Rows& input, const Channels& mean, const Channels& inverse_std, const Channels& weight,
-          const Rows& gradient, const std::optional<Rows>& rectified, const Array<T, 2>& passed,
-          const Array<T, 2>& for_input, const Array<T, 1>& for_weight, const Array<T, 1>& for_bias,
-          const Machine& machine) {
+          const Rows& gradient, const std::optional<Rows>& output, const std::optional<Channels>& bias,
+          const std::optional<Array<T, 2>>& for_residual, const Array<T, 2>& for_input, const Array<T, 1>& for_weight,
+          const Array<T, 1>& for_bias, const Machine& machine) {
         require_channels(input, mean, inverse_std, weight, for_weight, for_bias);
-        require_rows(input, gradient, rectified.value_or(input), passed, for_input);
-        normalize_gradients(matrix(input), mean.data(), inverse_std.data(), weight.data(), gradient.data(),
-                            rectified ? rectified->data() : nullptr, passed.data(),
-                            {for_input.data(), for_weight.data(), for_bias.data()}, machine);
+        require_rows(input, gradient, for_input);
+        const int64_t rows = input.shape(0), channels = input.shape(1);
+        const Gate<T> gate{checked_data("output", output, {rows, channels}), checked_data("bias", bias, {channels})};
+        const NormGradients<T> gradients{for_input.data(), for_weight.data(), for_bias.data(),
+                                         checked_data("for_residual", for_residual, {rows, channels})};
+        normalize_gradients(matrix(input), mean.data(), inverse_std.data(), weight.data(), gradient.data(), gate,
+                            gradients, machine);
       },
       "input"_a.noconvert(), "mean"_a.noconvert(), "inverse_std"_a.noconvert(), "weight"_a.noconvert(),
-      "gradient"_a.noconvert(), "rectified"_a.noconvert().none(), "passed"_a.noconvert(), "for_input"_a.noconvert(),
-      "for_weight"_a.noconvert(), "for_bias"_a.noconvert(), "machine"_a, WithoutGil());
+      "gradient"_a.noconvert(), "output"_a.noconvert().none(), "bias"_a.noconvert().none(),
+      "for_residual"_a.noconvert().none(), "for_input"_a.noconvert(), "for_weight"_a.noconvert(),
+      "for_bias"_a.noconvert(), "machine"_a, WithoutGil());
 }
 
 using Indices = Array<const int64_t, 1>;
@@ -260,11 +268,15 @@ NB_MODULE(_mink_native, module) {
 #endif
   nb::class_<Machine>(module, "Machine").def(nb::init<std::string, int>(), "instruction_set"_a, "threads"_a);
   module.def("supported_instruction_sets", &supported_instruction_sets);
+  module.def("multiplies_bfloat16", &multiplies_bfloat16, "instruction_set"_a);
   module.def("spin_multiply_adds", &spin_multiply_adds, "rounds"_a, "machine"_a, WithoutGil());
   bind_table(module);
   bind_pairs(module);
-  bind_products<float>(module);
-  bind_products<double>(module);
+  bind_convolve<float>(module);
+  bind_convolve<double>(module);
+  bind_convolve<Bfloat16>(module);
+  bind_weight_gradient<float>(module);
+  bind_weight_gradient<double>(module);
   bind_normalization<float>(module);
   bind_normalization<double>(module);
   bind_reductions<float>(module);

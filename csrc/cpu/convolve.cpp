@@ -16,11 +16,15 @@ constexpr int64_t kMinTileRows = 256;
 constexpr int64_t kMaxTileRows = 2048;
 constexpr int64_t kWantedTasks = 32;
 constexpr int64_t kRowsAhead = 8;
+constexpr int kPanelBytesAhead = 2048;
 
-template <class Isa, class T>
+template <class Isa, class Stored>
 class Convolution {
+  using T = Sum<Stored>;
+
  public:
-  Convolution(const Pairs& pairs, Matrix<const T> input, Weights<T> weights, Epilogue<T> epilogue, Matrix<T> output)
+  Convolution(const Pairs& pairs, Matrix<const T> input, Weights<Stored> weights, Epilogue<Stored> epilogue,
+              Matrix<Stored> output)
       : pairs_(pairs),
         input_(input),
         weights_(weights),
@@ -63,18 +67,27 @@ class Convolution {
   void pack(int64_t offset, int64_t panel) const {
     const int64_t width = panels_.width(panel), channels = panels_.channels(panel);
     const auto [data, offset_stride, in_stride, out_stride] = weights_;
-    const T* from = data + offset * offset_stride + panels_.begin(panel) * out_stride;
-    T* to = packed(offset, panel);
+    const Stored* from = data + offset * offset_stride + panels_.begin(panel) * out_stride;
+    const auto operand = [from, step = in_stride](int64_t in, int64_t at) {
+      if constexpr (kIsBfloat16<Stored>) {
+        return paired(from[2 * in * step + at], from[(2 * in + 1) * step + at]);
+      } else {
+        return from[in * step + at];
+      }
+    };
+    T* __restrict to = packed(offset, panel);
+    if (channels < width) std::fill_n(to, input_.columns * width, T{});
     if (out_stride == 1) {
-      for (int64_t in = 0; in < input_.columns; ++in) copy_padded<Isa>(from + in * in_stride, channels, to + in * width, width);
+      for (int64_t in = 0; in < input_.columns; ++in) {
+        for (int64_t out = 0; out < channels; ++out) to[in * width + out] = operand(in, out);
+      }
       return;
     }
     // Transposing a cache line's worth of rows at a time keeps both sides in L1.
-    if (channels < width) std::fill_n(to, input_.columns * width, T{});
     for (int64_t strip = 0; strip < input_.columns; strip += kPerLine<T>) {
       const int64_t end = std::min(input_.columns, strip + kPerLine<T>);
       for (int64_t out = 0; out < channels; ++out) {
-        for (int64_t in = strip; in < end; ++in) to[in * width + out] = from[in * in_stride + out * out_stride];
+        for (int64_t in = strip; in < end; ++in) to[in * width + out] = operand(in, out * out_stride);
       }
     }
   }
@@ -89,7 +102,7 @@ class Convolution {
       // Input rows are scattered, so the hardware cannot guess those of the next block.
       const T* next[rows.value];
       for (int r = 0; r < rows; ++r) next[r] = input.row(pairs[std::min(count - 1, first + rows + r)].source);
-      multiply_block<Isa, rows.value, kVectors>(
+      multiply_block<Isa, Stored, rows.value, kVectors, kPanelBytesAhead>(
           [&](int r) { return input.row(pairs[first + r].source); }, 1, weights, input.columns,
           [&](int r) { return sums + (pairs[first + r].target - tile_begin) * kWidth; },
           [&](int64_t in) {
@@ -105,26 +118,26 @@ class Convolution {
       scale[c] = epilogue_.scale ? epilogue_.scale[first + c] : T{1};
       shift[c] = epilogue_.shift ? epilogue_.shift[first + c] : T{0};
     }
-    const T* residual = epilogue_.residual;
+    const Stored* residual = epilogue_.residual;
     const T floor = epilogue_.relu ? T{0} : -std::numeric_limits<T>::infinity();
     for (int64_t row = begin; row < end; ++row, sums += width) {
       const int64_t at = row * output_.columns + first;
-      T* __restrict to = output_.data + at;
+      Stored* __restrict to = output_.data + at;
       // A panel is a short piece of each row, which the hardware does not follow.
       if (row + kRowsAhead < end) prefetch(to + kRowsAhead * output_.columns, channels);
       for (int64_t c = 0; c < channels; ++c) {
         T value = sums[c] * scale[c] + shift[c];
-        if (residual) value += residual[at + c];
-        to[c] = value < floor ? floor : value;  // This way round, NaN stays NaN.
+        if (residual) value += widened(residual[at + c]);
+        to[c] = narrowed<Stored>(value < floor ? floor : value);  // This way round, NaN stays NaN.
       }
     }
   }
 
   const Pairs& pairs_;
   Matrix<const T> input_;
-  Weights<T> weights_;
-  Epilogue<T> epilogue_;
-  Matrix<T> output_;
+  Weights<Stored> weights_;
+  Epilogue<Stored> epilogue_;
+  Matrix<Stored> output_;
   Panels<Isa, T> panels_;
   Buffer<T> packed_;
 };
@@ -132,14 +145,20 @@ class Convolution {
 }  // namespace
 
 template <class T>
-void convolve(const Pairs& pairs, Matrix<const T> input, Weights<T> weights, Epilogue<T> epilogue, Matrix<T> output,
-              const Machine& machine) {
-  prefer_huge_pages(output.data, output.size());
-  with_instruction_set(machine.instruction_set, [&]<class Isa>(Isa) {
+void convolve(const Pairs& pairs, Matrix<const Sum<T>> input, Weights<T> weights, Epilogue<T> epilogue,
+              Matrix<T> output, const Machine& machine) {
+  const auto run = [&]<class Isa>(Isa) {
     Convolution<Isa, T>(pairs, input, weights, epilogue, output).run(machine.threads);
-  });
+  };
+  if constexpr (kIsBfloat16<T>) {
+    with_bfloat16(machine.instruction_set, run);
+  } else {
+    with_instruction_set(machine.instruction_set, run);
+  }
 }
 
+template void convolve(const Pairs&, Matrix<const float>, Weights<Bfloat16>, Epilogue<Bfloat16>, Matrix<Bfloat16>,
+                       const Machine&);
 template void convolve(const Pairs&, Matrix<const float>, Weights<float>, Epilogue<float>, Matrix<float>,
                        const Machine&);
 template void convolve(const Pairs&, Matrix<const double>, Weights<double>, Epilogue<double>, Matrix<double>,

@@ -24,4 +24,12 @@ void require_instruction_set(const std::string& name) {
   }
 }
 
+bool multiplies_bfloat16(const std::string& name) {
+  require_instruction_set(name);
+#ifdef __x86_64__
+  if (name == "avx512") return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw");
+#endif
+  return name == "portable";
+}
+
 }  // namespace mink

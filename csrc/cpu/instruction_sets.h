@@ -2,8 +2,15 @@
 // instruction set. Nothing else in the library uses wider instructions, so one build runs anywhere.
 #pragma once
 
+#include <bit>
+#include <cstdint>
+#include <stdexcept>
 #include <string>
 #include <vector>
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
 
 namespace mink {
 
@@ -13,10 +20,22 @@ std::vector<std::string> supported_instruction_sets();
 // Throws unless this CPU has it.
 void require_instruction_set(const std::string& name);
 
+// Whether `with_bfloat16` takes it. On the others, widening to float first is faster.
+bool multiplies_bfloat16(const std::string& name);
+
 // kBytes is a vector's size. A block of sums takes kSums registers and is at most kMaxVectors wide, which leaves
 // room for one row of the other operand.
 struct Portable {
   static constexpr int kBytes = 16, kSums = 12, kMaxVectors = 2;
+
+  // Each lane of `sums` gains the dot product of the bfloat16 pair `left` with that lane's pair in `right`.
+  template <class Vector>
+  static void add_pair_products(Vector& sums, const float& left, const Vector& right) {
+    typedef uint32_t Bits __attribute__((vector_size(kBytes)));
+    const uint32_t pair = std::bit_cast<uint32_t>(left);
+    sums += std::bit_cast<float>(pair & 0xffff'0000) * (Vector)((Bits)right & 0xffff'0000);
+    sums += std::bit_cast<float>(pair << 16) * (Vector)((Bits)right << 16);
+  }
 
   template <class Body>
   [[gnu::flatten, gnu::noinline]] static void run(const Body& body) {
@@ -42,6 +61,20 @@ struct Avx512 {
     body();
   }
 };
+
+struct Avx512Bf16 : Avx512 {
+  template <class Vector>
+  [[gnu::target("avx512f,avx512bf16")]] static void add_pair_products(Vector& sums, const float& left,
+                                                                      const Vector& right) {
+    sums = _mm512_dpbf16_ps(sums, (__m512bh)_mm512_set1_ps(left), (__m512bh)right);
+  }
+
+  template <class Body>
+  [[gnu::flatten, gnu::noinline, gnu::target("avx512f,avx512vl,avx512bw,avx512bf16,avx2,fma")]] static void run(
+      const Body& body) {
+    body();
+  }
+};
 #endif
 
 // Calls `body` with the tag of the named instruction set.
@@ -51,6 +84,16 @@ auto with_instruction_set(const std::string& name, const Body& body) {
 #ifdef __x86_64__
   if (name == "avx512") return body(Avx512{});
   if (name == "avx2") return body(Avx2{});
+#endif
+  return body(Portable{});
+}
+
+// The same, for the tags that have `add_pair_products`.
+template <class Body>
+auto with_bfloat16(const std::string& name, const Body& body) {
+  if (!multiplies_bfloat16(name)) throw std::invalid_argument("this CPU's '" + name + "' cannot multiply bfloat16");
+#ifdef __x86_64__
+  if (name == "avx512") return body(Avx512Bf16{});
 #endif
   return body(Portable{});
 }

@@ -4,7 +4,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <new>
 
 #ifdef __linux__
 #include <sys/mman.h>
@@ -50,19 +49,18 @@ void prefetch(const T* data, int64_t count) {
 template <class T>
 class Buffer {
  public:
-  explicit Buffer(int64_t count = 0) : data_(static_cast<T*>(::operator new(count * sizeof(T), kAlignment))) {
-    prefer_huge_pages(data(), count);
+  // Not an aligned `new`: glibc cannot give a freed one's room to the next of its size, and its heap keeps growing.
+  explicit Buffer(int64_t count = 0) : bytes_(new char[count * sizeof(T) + kCacheLine - 1]) {
+    data_ = reinterpret_cast<T*>(bytes_.get() + -reinterpret_cast<uintptr_t>(bytes_.get()) % kCacheLine);
+    prefer_huge_pages(data_, count);
   }
 
-  T* data() const { return data_.get(); }
-  T& operator[](int64_t index) const { return data()[index]; }
+  T* data() const { return data_; }
+  T& operator[](int64_t index) const { return data_[index]; }
 
  private:
-  static constexpr std::align_val_t kAlignment{kCacheLine};
-  struct Free {
-    void operator()(T* data) const { ::operator delete(data, kAlignment); }
-  };
-  std::unique_ptr<T, Free> data_;
+  std::unique_ptr<char[]> bytes_;
+  T* data_;
 };
 
 }  // namespace mink

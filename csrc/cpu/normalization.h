@@ -76,7 +76,6 @@ void channel_moments(Matrix<const T> input, T* mean, T* variance, const Machine&
 // output = epilogue(input - mean), whose scale and shift are not null.
 template <class T>
 void normalize(Matrix<const T> input, const T* mean, Epilogue<T> epilogue, Matrix<T> output, const Machine& machine) {
-  prefer_huge_pages(output.data, output.size());
   for_each_chunk(input.rows, machine, [&](int64_t, int64_t begin, int64_t end) {
     const auto [scale, shift, residual, relu] = epilogue;
     const int64_t channels = input.columns;
@@ -97,59 +96,73 @@ struct NormGradients {
   T* input;
   T* weight;
   T* bias;
+  T* residual;  // May be null.
 };
 
-// `rectified` is the output if it went through a ReLU, and else null. `passed` gets the gradient behind that ReLU,
-// which is the residual's too. It may be the same array as `gradients.input`.
+// Where the ReLU was open: by its output or else, since there was no residual, by the norm's bias. Null for no ReLU.
+template <class T>
+struct Gate {
+  const T* output;
+  const T* bias;
+};
+
 template <class T>
 void normalize_gradients(Matrix<const T> input, const T* mean, const T* inverse_std, const T* weight,
-                         const T* gradient, const T* rectified, T* passed, NormGradients<T> gradients,
-                         const Machine& machine) {
+                         const T* gradient, Gate<T> gate, NormGradients<T> gradients, const Machine& machine) {
   const int64_t channels = input.columns, chunks = ceil_div(input.rows, kChunkRows);
-  prefer_huge_pages(passed, input.size());
-  prefer_huge_pages(gradients.input, input.size());
-  std::vector<T> parts(chunks * 2 * channels);
-  for_each_chunk(input.rows, machine, [&](int64_t chunk, int64_t begin, int64_t end) {
-    T* __restrict sums = parts.data() + chunk * 2 * channels;
-    T* __restrict products = sums + channels;
-    for (int64_t at = begin * channels; at < end * channels; at += channels) {
-      const T *from = gradient + at, *values = input.data + at;
-      T* to = passed + at;
-      // A loop of its own: within the next one, the compiler would branch round the product and not vectorise.
-      if (rectified) {
-#pragma omp simd
-        for (int64_t c = 0; c < channels; ++c) {
-          const T value = from[c];
-          to[c] = rectified[at + c] <= 0 ? T{0} : value;
-        }
-      } else {
-        std::copy_n(from, channels, to);
-      }
+  std::vector<T> scale(channels);
+  for (int64_t c = 0; c < channels; ++c) scale[c] = weight[c] * inverse_std[c];
+
+  // One row of the gradient behind the ReLU. Within a later loop, the compiler would branch and not vectorise.
+  const auto pass = [&](int64_t at, T* __restrict to) {
+    const T *from = gradient + at, *values = input.data + at, *scales = scale.data();
+    const auto where_positive = [&](const auto& output) {
 #pragma omp simd
       for (int64_t c = 0; c < channels; ++c) {
-        sums[c] += to[c];
-        products[c] += to[c] * (values[c] - mean[c]);
+        const T value = from[c];
+        to[c] = output(c) <= 0 ? T{0} : value;
+      }
+    };
+    if (gate.output) return where_positive([&](int64_t c) { return gate.output[at + c]; });
+    if (gate.bias) return where_positive([&](int64_t c) { return (values[c] - mean[c]) * scales[c] + gate.bias[c]; });
+    where_positive([](int64_t) { return T{1}; });
+  };
+
+  // For each chunk: the sums of the passed gradient and of its products with the input, and room for one row.
+  std::vector<T> parts(chunks * 3 * channels);
+  for_each_chunk(input.rows, machine, [&](int64_t chunk, int64_t begin, int64_t end) {
+    T* __restrict sums = parts.data() + chunk * 3 * channels;
+    T* __restrict products = sums + channels;
+    for (int64_t at = begin * channels; at < end * channels; at += channels) {
+      T* passed = gradients.residual ? gradients.residual + at : sums + 2 * channels;
+      pass(at, passed);
+#pragma omp simd
+      for (int64_t c = 0; c < channels; ++c) {
+        sums[c] += passed[c];
+        products[c] += passed[c] * (input.data[at + c] - mean[c]);
       }
     }
   });
   std::vector<double> totals(2 * channels);
   for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-    for (int64_t c = 0; c < 2 * channels; ++c) totals[c] += parts[chunk * 2 * channels + c];
+    for (int64_t c = 0; c < 2 * channels; ++c) totals[c] += parts[chunk * 3 * channels + c];
   }
   // The input's gradient is the passed one less what it has along a constant and along the input.
-  std::vector<T> offset(channels), slope(channels), scale(channels);
+  std::vector<T> offset(channels), slope(channels);
   for (int64_t c = 0; c < channels; ++c) {
     gradients.bias[c] = totals[c];
     gradients.weight[c] = totals[channels + c] * inverse_std[c];
     offset[c] = totals[c] / input.rows;
     slope[c] = totals[channels + c] * inverse_std[c] * inverse_std[c] / input.rows;
-    scale[c] = weight[c] * inverse_std[c];
   }
   for_each_chunk(input.rows, machine, [&](int64_t, int64_t begin, int64_t end) {
     for (int64_t at = begin * channels; at < end * channels; at += channels) {
+      T* to = gradients.input + at;
+      if (!gradients.residual) pass(at, to);
+      const T* passed = gradients.residual ? gradients.residual + at : to;
 #pragma omp simd
       for (int64_t c = 0; c < channels; ++c) {
-        gradients.input[at + c] = (passed[at + c] - offset[c] - (input.data[at + c] - mean[c]) * slope[c]) * scale[c];
+        to[c] = (passed[c] - offset[c] - (input.data[at + c] - mean[c]) * slope[c]) * scale[c];
       }
     }
   });

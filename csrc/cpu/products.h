@@ -1,9 +1,11 @@
-// Arithmetic over a kernel map, for float and double. The bindings have checked every shape.
+// Arithmetic over a kernel map, for float and double, and convolution for bfloat16 too.
+// The bindings have checked every shape.
 #pragma once
 
 #include <cstdint>
 #include <string>
 
+#include "cpu/bfloat16.h"
 #include "cpu/memory.h"
 #include "cpu/pairs.h"
 
@@ -26,16 +28,16 @@ struct Weights {
 // Applied in this order as the sums leave the cache. A null pointer skips its step.
 template <class T>
 struct Epilogue {
-  const T* scale;
-  const T* shift;
+  const Sum<T>* scale;
+  const Sum<T>* shift;
   const T* residual;
   bool relu;
 };
 
-// output[target] = epilogue(sum of input[source] @ weights[offset])
+// output[target] = epilogue(sum of input[source] @ weights[offset]). A column of a bfloat16 input is two channels.
 template <class T>
-void convolve(const Pairs& pairs, Matrix<const T> input, Weights<T> weights, Epilogue<T> epilogue, Matrix<T> output,
-              const Machine& machine);
+void convolve(const Pairs& pairs, Matrix<const Sum<T>> input, Weights<T> weights, Epilogue<T> epilogue,
+              Matrix<T> output, const Machine& machine);
 
 // result[offset] = sum of outer(input[source], gradient[target]), contiguous as [offsets, in, out]
 template <class T>

@@ -43,7 +43,6 @@ void for_each_group(Groups groups, const Machine& machine, const Body& body) {
 
 template <class T>
 void sum_groups(Groups groups, Matrix<const T> values, Factors<T> factors, Matrix<T> output, const Machine& machine) {
-  prefer_huge_pages(output.data, output.size());
   const int64_t channels = output.columns;
   for_each_group(groups, machine, [=](int64_t group) {
     T* __restrict sums = output.row(group);

@@ -16,7 +16,40 @@ constexpr int64_t kMinChunkPairs = 1024;
 constexpr int64_t kWantedChunks = 64;
 // So many gathered rows of one panel stay in L1.
 constexpr int64_t kGatheredPairs = 96;
-constexpr int64_t kPairsAhead = 8;
+
+// The rows that the next batch will gather, fetched into L2 a few at a time while this batch is multiplied.
+template <class T>
+class Lookahead {
+ public:
+  Lookahead(std::span<const Pair> pairs, Matrix<const T> input, Matrix<const T> gradient, int64_t steps)
+      : pairs_(pairs),
+        input_(input),
+        gradient_(gradient),
+        lines_a_step_(ceil_div(pairs.size() * (lines(input) + lines(gradient)), std::max<int64_t>(steps, 1))) {}
+
+  void step() {
+    for (int64_t line = 0; line < lines_a_step_; ++line, next_ += kPerLine<T>) {
+      if (next_ >= end_) {
+        if (rows_ == 2 * pairs_.size()) return;
+        const Pair pair = pairs_[rows_ / 2];
+        next_ = rows_ % 2 ? gradient_.row(pair.target) : input_.row(pair.source);
+        end_ = next_ + (rows_++ % 2 ? gradient_ : input_).columns;
+      }
+      __builtin_prefetch(next_, 0, 2);
+    }
+  }
+
+ private:
+  static int64_t lines(Matrix<const T> matrix) { return ceil_div(matrix.columns, kPerLine<T>); }
+
+  std::span<const Pair> pairs_;
+  Matrix<const T> input_;
+  Matrix<const T> gradient_;
+  int64_t lines_a_step_;
+  size_t rows_ = 0;
+  const T* next_ = nullptr;
+  const T* end_ = nullptr;
+};
 
 template <class Isa, class T>
 class WeightGradient {
@@ -75,12 +108,14 @@ class WeightGradient {
     for (size_t done = 0; done < chunk.pairs.size(); done += kGatheredPairs) {
       const std::span<const Pair> left = chunk.pairs.subspan(done);
       const int64_t count = std::min<int64_t>(kGatheredPairs, left.size());
+      const std::span<const Pair> later = left.subspan(count);
+      Lookahead<T> ahead(later.first(std::min<size_t>(kGatheredPairs, later.size())), input_, gradient_, steps_a_batch());
       Isa::run([&] { gather(left, count, input_, &Pair::source, 0, input_.columns, inputs, input_stride_); });
       for (int64_t panel = 0; panel < panels_.count(); ++panel) {
         const int64_t first = panels_.begin(panel), width = panels_.width(panel);
         Isa::run([&] { gather(left, count, gradient_, &Pair::target, first, panels_.channels(panel), gradients, width); });
         panels_.with_vectors(panel, [&](auto vectors) {
-          Isa::run([&] { add<vectors.value>(inputs, gradients, count, sums + first * input_.columns); });
+          Isa::run([&] { add<vectors.value>(inputs, gradients, count, sums + first * input_.columns, ahead); });
         });
       }
     }
@@ -92,22 +127,27 @@ class WeightGradient {
     }
   }
 
+  // How often `multiply_block` calls back, at least.
+  int64_t steps_a_batch() const {
+    return panels_.count() * ceil_div(input_.columns, 8) * ceil_div(kGatheredPairs, kPerLine<T>);
+  }
+
   // Copies `channels` columns, from `first` on, of the rows that one side of the first `count` pairs names.
   static void gather(std::span<const Pair> pairs, int64_t count, Matrix<const T> from, int32_t Pair::*side,
                      int64_t first, int64_t channels, T* to, int64_t stride) {
     const int64_t width = round_up(channels, Panels<Isa, T>::kLanes);
     for (int64_t i = 0; i < count; ++i) {
-      if (i + kPairsAhead < std::ssize(pairs)) prefetch(from.row(pairs[i + kPairsAhead].*side) + first, channels);
       copy_padded<Isa>(from.row(pairs[i].*side) + first, channels, to + i * stride, width);
     }
   }
 
   template <int kVectors>
-  void add(const T* inputs, const T* gradients, int64_t count, T* sums) const {
+  void add(const T* inputs, const T* gradients, int64_t count, T* sums, Lookahead<T>& ahead) const {
     constexpr int64_t kWidth = kVectors * Panels<Isa, T>::kLanes;
     for_each_block<kBlockRows<Isa, kVectors>>(input_.columns, [&](int64_t first, auto rows) {
-      multiply_block<Isa, rows.value, kVectors>([&](int r) { return inputs + first + r; }, input_stride_, gradients,
-                                                count, [&](int r) { return sums + (first + r) * kWidth; }, [](int64_t) {});
+      multiply_block<Isa, T, rows.value, kVectors, 0>(
+          [&](int r) { return inputs + first + r; }, input_stride_, gradients, count,
+          [&](int r) { return sums + (first + r) * kWidth; }, [&](int64_t) { ahead.step(); });
     });
   }
 
@@ -122,7 +162,6 @@ class WeightGradient {
 template <class T>
 void weight_gradient(const Pairs& pairs, Matrix<const T> input, Matrix<const T> gradient, T* result,
                      const Machine& machine) {
-  prefer_huge_pages(result, pairs.offsets() * input.columns * gradient.columns);
   with_instruction_set(machine.instruction_set, [&]<class Isa>(Isa) {
     WeightGradient<Isa, T>(input, gradient).run(pairs, result, machine.threads);
   });

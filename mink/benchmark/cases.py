@@ -44,13 +44,15 @@ class Case:
         # A single layer stands for one within a network, whose input needs its gradient.
         features.requires_grad_(isinstance(self.model, Conv))
 
-        def step() -> None:
+        def step() -> Tensor:
             with torch.autocast(features.device.type, self.dtype, enabled=self.dtype != torch.float32):
-                loss = nn.functional.cross_entropy(forward(features), labels)
+                logits = forward(features)
+                loss = nn.functional.cross_entropy(logits, labels)
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             features.grad = None
+            return logits.detach()
 
         return step
 

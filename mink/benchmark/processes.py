@@ -18,7 +18,7 @@ from mink.benchmark.cases import Case
 from mink.benchmark.contenders import Mink
 from mink.benchmark.memory import PeakMemory
 from mink.benchmark.peers import Loaded, load_peer
-from mink.benchmark.timing import Job, Timing, time_once
+from mink.benchmark.timing import InALoop, Job, Timing, time_once
 
 OURS = "mink"
 # OpenMP's threads spin for some milliseconds after their work, and would take a core from the next engine.
@@ -91,7 +91,7 @@ class _Worker:
 
     def warm_up(self, pickled: bytes) -> None:
         case = pickle.loads(pickled)
-        job = case.job(self.engine.on_rows(case.rows))
+        job = InALoop(case.job(self.engine.on_rows(case.rows)))
         self.memory = PeakMemory(self.device)
         job()
         self.job = job

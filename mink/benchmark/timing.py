@@ -25,6 +25,17 @@ class Timing:
         return cls(statistics.median(seconds), min(seconds), max(seconds))
 
 
+class InALoop:
+    """`job` as a loop runs it, where one result lives until the next replaces it."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.result: object = None
+
+    def __call__(self) -> None:
+        self.result = self.job()
+
+
 def time_interleaved(jobs: Mapping[str, Job], repeats: int, device: torch.device) -> dict[str, Timing]:
     """Run the jobs in turn, `repeats` times over. The caller has warmed them up."""
     rounds = [{name: time_once(job, device) for name, job in jobs.items()} for _ in range(repeats)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -11,7 +12,9 @@ from torch import Tensor
 
 from mink.engine.arrays import as_tensor
 from mink.engine.axes import PerAxis, join_items, with_batch_column
+from mink.engine.backends import Backend
 from mink.engine.coordinates import Coordinates
+from mink.engine.remaking import Remake
 from mink.errors import InputError, check_number
 
 
@@ -165,6 +168,20 @@ class SparseTensor:
 Operand = SparseTensor | Tensor | float
 
 
+class Remakeable(SparseTensor):
+    """A convolution keeps its `remake` in place of its features. No user's code may see one: it might edit them."""
+
+    __slots__ = ("remake",)
+
+    def __init__(self, features: Tensor, coordinates: Coordinates, remake: Remake) -> None:
+        super().__init__(features, coordinates)
+        self.remake = remake
+
+
+def remake_of(tensor: SparseTensor) -> Remake:
+    return tensor.remake if isinstance(tensor, Remakeable) else Remake.keeping(tensor.features)
+
+
 def align(tensors: Sequence[SparseTensor]) -> list[SparseTensor]:
     """Tensors of equal width and stride, all on the union of their rows, with zeros where one had none."""
     _check_list(tensors, "combine")
@@ -201,7 +218,26 @@ def cat(tensors: Sequence[SparseTensor]) -> SparseTensor:
                 f"Cannot concatenate {tensors[0]} and {tensor}: their rows differ. "
                 "Give the layer that makes one the other's coordinates as its target."
             )
-    return tensors[0].with_features(torch.cat([tensor.features for tensor in tensors], dim=1))
+    coordinates = tensors[0].coordinates
+    join = partial(_Join.apply, coordinates.backend)
+    features = join(*(tensor.features for tensor in tensors))
+    if any(isinstance(tensor, Remakeable) for tensor in tensors):
+        return Remakeable(features, coordinates, Remake.joining(join, list(map(remake_of, tensors))))
+    return SparseTensor(features, coordinates)
+
+
+class _Join(torch.autograd.Function):
+    """`torch.cat` of channels, into the backend's memory."""
+
+    @staticmethod
+    def forward(ctx: Any, backend: Backend, *parts: Tensor) -> Tensor:
+        ctx.widths = [part.shape[1] for part in parts]
+        like = parts[0].new_empty(0, dtype=reduce(torch.promote_types, (part.dtype for part in parts)))
+        return torch.cat(parts, dim=1, out=backend.empty((len(parts[0]), sum(ctx.widths)), like))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *gradient.split(ctx.widths, dim=1)
 
 
 def _check_list(tensors: Sequence[SparseTensor], action: str) -> None:

@@ -9,6 +9,7 @@ from mink.errors import InputError, check_number
 from mink.models.registry import NETWORKS
 from mink.models.stages import MAX_DEPTH, Block, BlockKernel, Init, Stages, check_stages, initialise
 from mink.nn import ConvTranspose
+from mink.nn.blocks import feed
 
 
 @NETWORKS.register("unet")
@@ -73,8 +74,8 @@ class UNet(nn.Module):
         output, skips = self.stem_blocks(self.stem(input)), []
         for down, stage in zip(self.down, self.encoder, strict=True):
             skips.append(output)
-            output = stage(down(output))
+            output = stage(feed(down, stage, output))
         for up, stage in zip(self.up, self.decoder, strict=True):
             skip = skips.pop()
-            output = stage(cat([up(output, skip.coordinates), skip]))
+            output = stage(cat([feed(up, stage, output, skip.coordinates), skip]))
         return self.head(self.neck(output))

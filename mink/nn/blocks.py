@@ -1,16 +1,23 @@
 """Convolution with its normalisation, and the residual blocks made of that."""
 
+from contextlib import nullcontext
+from itertools import pairwise
+from typing import TypeVar
+
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from mink.engine.axes import PerAxis
 from mink.engine.backends.base import Epilogue, FusesNorm
 from mink.engine.coordinates import Coordinates
 from mink.engine.kernels import Kernel, as_kernel
 from mink.engine.operators.convolution import convolve_fused
-from mink.engine.tensor import SparseTensor, check_channels, check_sparse
-from mink.nn.convolution import Conv
+from mink.engine.tensor import Remakeable, SparseTensor, check_channels, check_sparse
+from mink.nn.convolution import Conv, ConvTranspose
 from mink.nn.normalization import BatchNorm, SyncBatchNorm
+
+Module = TypeVar("Module", bound=nn.Module)
 
 
 class ConvNorm(nn.Module):
@@ -28,6 +35,11 @@ class ConvNorm(nn.Module):
     def forward(
         self, input: SparseTensor, target: Coordinates | None = None, *, residual: SparseTensor | None = None
     ) -> SparseTensor:
+        return self._forward(input, target, residual, is_private=False)
+
+    def _forward(
+        self, input: SparseTensor, target: Coordinates | None, residual: SparseTensor | None, *, is_private: bool
+    ) -> SparseTensor:
         check_sparse(input)
         if self._can_fold():
             over = self.conv.window(input.coordinates, target)
@@ -39,9 +51,12 @@ class ConvNorm(nn.Module):
             isinstance(backend, FusesNorm)
             and self._has_plain_norm()
             and (residual is None or residual.coordinates == output.coordinates)
-            and self.norm.can_fuse(output.features, added)
+            and self.norm._can_fuse(output.features, added)
         ):
-            return output.with_features(self.norm.fused(output.features, added, backend, relu=self.relu))
+            features, remake = self.norm._fused(output.features, added, backend, relu=self.relu)
+            if is_private and remake:
+                return Remakeable(features, output.coordinates, remake)
+            return output.with_features(features)
         output = self.norm(output)
         if residual is not None:
             output = output + residual
@@ -49,12 +64,10 @@ class ConvNorm(nn.Module):
 
     def _can_fold(self) -> bool:
         return (
-            not torch.is_grad_enabled()
-            and type(self.conv).forward is Conv.forward
+            type(self.conv).forward is Conv.forward
             and not _has_hooks(self.conv)
             and self._has_plain_norm()
-            and not self.norm.training
-            and self.norm.running_mean is not None
+            and self.norm._is_frozen()
         )
 
     def _has_plain_norm(self) -> bool:
@@ -74,6 +87,20 @@ class ConvNorm(nn.Module):
         return f"relu={self.relu}"
 
 
+def feed(layer: nn.Module, reader: nn.Module, input: SparseTensor, *target: Coordinates) -> SparseTensor:
+    """`layer(input, *target)`, for `reader` alone. Its convolutions can then make it again and need not keep it."""
+    if torch.is_grad_enabled() and type(layer) is ConvNorm and not _has_hooks(layer) and _is_sealed(reader):
+        return layer._forward(input, *target or [None], None, is_private=True)
+    return layer(input, *target)
+
+
+def _is_sealed(reader: nn.Module) -> bool:
+    """Whether no code but mink's own sees its input, and it does not hand that on."""
+    own = nn.Sequential, nn.ModuleList, BasicBlock, Bottleneck, ConvNorm, Conv, ConvTranspose, BatchNorm, SyncBatchNorm
+    layers = list(reader.modules())
+    return len(layers) > 1 and all(type(layer) in own and not _has_hooks(layer) for layer in layers)
+
+
 def _has_hooks(layer: nn.Module) -> bool:
     return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)
 
@@ -82,6 +109,7 @@ class _Residual(nn.Module):
     """A few `layers`, the last of which adds the input: through a size-1 convolution if width or stride changes."""
 
     expansion: int
+    _recomputes = False
 
     def __init__(
         self,
@@ -109,11 +137,53 @@ class _Residual(nn.Module):
         raise NotImplementedError
 
     def forward(self, input: SparseTensor) -> SparseTensor:
-        *first_layers, last = self.layers
+        if not (self._recomputes and torch.is_grad_enabled()):
+            return self._forward(input)
+        check_sparse(input)
+        coordinates = input.coordinates
+
+        def run(features: Tensor) -> SparseTensor:
+            return self._forward(SparseTensor(features, coordinates))
+
+        return checkpoint(
+            run, input.features, use_reentrant=False, context_fn=lambda: (nullcontext(), _StatisticsKept(self))
+        )
+
+    def _forward(self, input: SparseTensor) -> SparseTensor:
         output = input
-        for layer in first_layers:
-            output = layer(output)
-        return last(output, residual=input if self.shortcut is None else self.shortcut(input, output.coordinates))
+        for layer, reader in pairwise(self.layers):
+            output = feed(layer, reader, output)
+        residual = input if self.shortcut is None else self.shortcut(input, output.coordinates)
+        return self.layers[-1](output, residual=residual)
+
+
+def recompute_blocks(network: Module, enabled: bool = True) -> Module:
+    """Have the residual blocks in `network` keep only their input in training, and run again in the backward pass.
+
+    It takes less memory and more time. The results stay the same.
+    """
+    for block in network.modules():
+        if isinstance(block, _Residual):
+            block._recomputes = enabled
+    return network
+
+
+class _StatisticsKept:
+    """Within it `block` has copies of its buffers, so that a second run does not move its running statistics."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self.block = block
+
+    def __enter__(self) -> None:
+        self.buffers = [
+            (layer, *named) for layer in self.block.modules() for named in layer.named_buffers(recurse=False)
+        ]
+        for layer, name, buffer in self.buffers:
+            setattr(layer, name, buffer.clone())
+
+    def __exit__(self, *_: object) -> None:
+        for layer, name, buffer in self.buffers:
+            setattr(layer, name, buffer)
 
 
 class BasicBlock(_Residual):

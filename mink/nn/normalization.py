@@ -5,12 +5,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed, nn
 
-from mink.engine.backends.base import FusesNorm
-from mink.engine.operators.normalization import FusedNorm, check_normalizable, instance_norm, shared_moments
+from mink.engine.backends.base import Backend, Epilogue, FusesNorm
+from mink.engine.operators.normalization import FusedNorm, check_normalizable, instance_norm, norm_remake, shared_moments
 from mink.engine.reductions import widened
-from mink.engine.tensor import SparseTensor
+from mink.engine.remaking import Remake
+from mink.engine.tensor import SparseTensor, check_sparse
 from mink.errors import InputError
-from mink.nn.pointwise import OnFeatures, layer_norm
+from mink.nn.pointwise import layer_norm
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -25,7 +26,8 @@ class RowBatchNorm(nn.BatchNorm1d):
     synchronized = False
     process_group: Any = None
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor, backend: Backend | None = None) -> Tensor:
+        """A `backend` with a norm of its own runs the ordinary cases."""
         if input.shape[1:] != (self.num_features,):
             raise InputError(
                 f"BatchNorm needs {self.num_features} channels and got {input.shape[-1]}. Make them agree."
@@ -33,6 +35,12 @@ class RowBatchNorm(nn.BatchNorm1d):
         check_normalizable(input, self.weight if self.affine else self.running_mean, "BatchNorm")
         if self._is_across_processes():
             return self._across_processes(input)
+        if isinstance(backend, FusesNorm):
+            if self._can_fuse(input, None):
+                return self._fused(input, None, backend, relu=False)[0]
+            if self._is_frozen() and self._is_ordinary(input):
+                mean, variance = self._running()
+                return backend.normalize(input, mean, Epilogue(self.weight * (variance + self.eps).rsqrt(), self.bias))
         if len(input) > 1:
             return super().forward(input)
         return self._normalize(input, *self._running())
@@ -45,21 +53,32 @@ class RowBatchNorm(nn.BatchNorm1d):
             return scale, -mean * scale
         return scale * self.weight, self.bias - mean * scale * self.weight
 
-    def can_fuse(self, input: Tensor, residual: Tensor | None) -> bool:
-        """Whether this is the ordinary training step that `fused` stands for."""
+    def _is_frozen(self) -> bool:
+        """Whether this call is only a scale and a shift, with no gradient."""
+        return not self.training and self.running_mean is not None and not torch.is_grad_enabled()
+
+    def _is_ordinary(self, input: Tensor) -> bool:
         return (
-            self.training
-            and self.affine
-            and not self._is_across_processes()
+            self.affine
             and len(input) > 1
             and input.shape[1] == self.num_features
             and input.dtype == self.weight.dtype
             and input.dtype in (torch.float32, torch.float64)
+        )
+
+    def _can_fuse(self, input: Tensor, residual: Tensor | None) -> bool:
+        """Whether this is the training step that `_fused` stands for."""
+        return (
+            self.training
+            and not self._is_across_processes()
+            and self._is_ordinary(input)
             and (residual is None or (residual.dtype == input.dtype and residual.shape == input.shape))
         )
 
-    def fused(self, input: Tensor, residual: Tensor | None, backend: FusesNorm, *, relu: bool) -> Tensor:
-        """This layer, then `+ residual`, then ReLU."""
+    def _fused(
+        self, input: Tensor, residual: Tensor | None, backend: FusesNorm, *, relu: bool
+    ) -> tuple[Tensor, Remake | None]:
+        """This layer, then `+ residual`, then ReLU. Without a residual, also how to make that again."""
         output, mean, variance = FusedNorm.apply(input, self.weight, self.bias, residual, relu, self.eps, backend)
         if self.num_batches_tracked is not None:
             self.num_batches_tracked += 1
@@ -67,7 +86,10 @@ class RowBatchNorm(nn.BatchNorm1d):
             old_mean, old_variance = self._running()
             old_mean.lerp_(mean, rate)
             old_variance.lerp_(variance * (len(input) / (len(input) - 1)), rate)
-        return output
+        if residual is not None:
+            return output, None
+        sources = input, self.weight, self.bias, mean, variance
+        return output, norm_remake(*sources, relu=relu, eps=self.eps, backend=backend)
 
     def _is_across_processes(self) -> bool:
         return self.synchronized and self.training and distributed.is_initialized()
@@ -97,8 +119,12 @@ class RowBatchNorm(nn.BatchNorm1d):
         return output
 
 
-class BatchNorm(OnFeatures, RowBatchNorm):
+class BatchNorm(RowBatchNorm):
     """`torch.nn.BatchNorm1d` over all rows of a batch. Fewer than two rows get, and keep, the running statistics."""
+
+    def forward(self, input: SparseTensor) -> SparseTensor:  # type: ignore[override]
+        check_sparse(input)
+        return input.with_features(super().forward(input.features, input.coordinates.backend))
 
 
 class SyncBatchNorm(BatchNorm):

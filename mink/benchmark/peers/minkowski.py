@@ -25,6 +25,20 @@ class Minkowski(Peer):
             box[tuple(places.flip(1).T)] = conv.weight.cpu()
         return layer
 
+    def norm(self, channels: int) -> tuple[nn.Module, nn.BatchNorm1d]:
+        layer = self.library.MinkowskiBatchNorm(channels)
+        return layer, layer.bn
+
+    def relu(self) -> nn.Module:
+        return self.library.MinkowskiReLU(inplace=True)
+
+    def add(self, output: Any, residual: Any) -> Any:
+        output += residual
+        return output
+
+    def cat(self, first: Any, second: Any) -> Any:
+        return self.library.cat(first, second)
+
     def tensor(self, features: Tensor) -> Any:
         return self.library.SparseTensor(features, self.rows)
 

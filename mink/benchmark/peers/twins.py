@@ -1,4 +1,4 @@
-"""mink's layers and U-Nets rebuilt from another engine's convolutions, with torch's batch norm, as its users do."""
+"""mink's layers and U-Nets rebuilt from another engine's parts, as its users write them."""
 
 from abc import ABC, abstractmethod
 from copy import deepcopy
@@ -39,6 +39,23 @@ class Peer(ABC):
         """An input that has the maps which were built for `output`."""
         return self.with_features(output, features)
 
+    def norm(self, channels: int) -> tuple[nn.Module, nn.BatchNorm1d]:
+        """Its batch norm on its tensors, and torch's within that."""
+        within = nn.BatchNorm1d(channels)
+        return _OnFeatures(self, within), within
+
+    def add(self, output: Any, residual: Any) -> Any:
+        """`output += residual`"""
+        self.features(output).add_(self.features(residual))
+        return output
+
+    def cat(self, first: Any, second: Any) -> Any:
+        return self.with_features(first, torch.cat([self.features(first), self.features(second)], dim=1))
+
+    def relu(self) -> nn.Module:
+        """In place."""
+        return _OnFeatures(self, nn.ReLU(inplace=True))
+
     def map(self) -> Job:
         raise NotImplementedError("builds its maps within a layer")
 
@@ -67,19 +84,27 @@ def box_of(conv: Conv) -> tuple[list[int], Tensor]:
     return sizes, places
 
 
+class _OnFeatures(nn.Module):
+    def __init__(self, peer: Peer, layer: nn.Module) -> None:
+        super().__init__()
+        self.peer, self.layer = peer, layer
+
+    def forward(self, input: Any) -> Any:
+        return self.peer.with_features(input, self.layer(self.peer.features(input)))
+
+
 class _ConvNorm(nn.Module):
     def __init__(self, peer: Peer, unit: ConvNorm, level: int) -> None:
         super().__init__()
-        self.peer, self.conv, self.relu = peer, peer.conv(unit.conv, level), unit.relu
-        self.norm = nn.BatchNorm1d(unit.norm.num_features, momentum=unit.norm.momentum)
-        self.norm.load_state_dict(unit.norm.state_dict())
+        self.peer, self.conv = peer, peer.conv(unit.conv, level)
+        self.relu = peer.relu() if unit.relu else nn.Identity()
+        self.norm, within = peer.norm(unit.norm.num_features)
+        within.momentum = unit.norm.momentum
+        within.load_state_dict(unit.norm.state_dict())
 
     def forward(self, input: Any, residual: Any = None) -> Any:
-        output = self.conv(input)
-        features = self.norm(self.peer.features(output))
-        if residual is not None:
-            features += self.peer.features(residual)
-        return self.peer.with_features(output, features.relu_() if self.relu else features)
+        output = self.norm(self.conv(input))
+        return self.relu(output if residual is None else self.peer.add(output, residual))
 
 
 class _Block(nn.Module):
@@ -112,13 +137,11 @@ class _UNet(nn.Module):
         self.head, self.bias = peer.conv(network.head, 0), deepcopy(network.head.bias)
 
     def forward(self, input: Any) -> Any:
-        features, with_features = self.peer.features, self.peer.with_features
         output, skips = self.stem(input), []
         for stage in self.encoder:
             skips.append(output)
             output = stage(output)
         for up, stage in zip(self.up, self.decoder, strict=True):
-            output = up(output)
-            output = stage(with_features(output, torch.cat([features(output), features(skips.pop())], dim=1)))
+            output = stage(self.peer.cat(up(output), skips.pop()))
         output = self.head(self.neck(output))
-        return with_features(output, features(output) + self.bias)
+        return self.peer.with_features(output, self.peer.features(output) + self.bias)

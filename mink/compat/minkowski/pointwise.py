@@ -67,6 +67,9 @@ class MinkowskiBatchNorm(nn.Module):
         self.bn = RowBatchNorm(num_features, eps, momentum, affine, track_running_stats)
 
     def forward(self, input: RowTensor) -> RowTensor:
+        # Programs put layers of their own in this attribute.
+        if isinstance(input, SparseTensor) and type(self.bn) is RowBatchNorm:
+            return input.with_features(self.bn(input.F, backend=input.native.coordinates.backend))
         return checked(input).with_features(self.bn(input.F))
 
 

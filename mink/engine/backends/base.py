@@ -1,6 +1,7 @@
 """What a backend is: a handful of primitives on plain tensors, with no autograd and no caching."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
@@ -67,6 +68,16 @@ def summing_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+class Gate(NamedTuple):
+    """What tells where a ReLU behind a batch norm was open. With neither, there was no ReLU.
+
+    After a residual it takes the `output`. Without one the norm's `bias` is enough, and the output need not be kept.
+    """
+
+    output: Tensor | None = None
+    bias: Tensor | None = None
+
+
 class FusesNorm(ABC):
     """A backend that trains batch norm, a residual and ReLU as one layer. The others leave those to torch.
 
@@ -89,11 +100,11 @@ class FusesNorm(ABC):
         inverse_std: Tensor,
         weight: Tensor,
         gradient: Tensor,
-        rectified: Tensor | None,
+        gate: Gate,
         *,
         for_residual: bool,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        """For the features, weight, bias and residual. `rectified` is the output, if it went through a ReLU."""
+        """For the features, weight, bias and residual."""
 
 
 class Backend(ABC, Generic[Table, Plan]):
@@ -103,6 +114,10 @@ class Backend(ABC, Generic[Table, Plan]):
     """
 
     name: str
+
+    def empty(self, shape: Sequence[int], like: Tensor) -> Tensor:
+        """Room for features of `like`'s dtype and device."""
+        return like.new_empty(shape)
 
     @abstractmethod
     def unique(self, rows: Tensor) -> tuple[Table, Tensor, Tensor]:

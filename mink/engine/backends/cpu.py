@@ -1,7 +1,8 @@
 """The tuned CPU backend: thin calls into the C++ in `csrc/`."""
 
 import time
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -9,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mink.engine.backends.base import Backend, Epilogue, FusesNorm, Groups, Pairs, summing_dtype
+from mink.engine.backends import arena
+from mink.engine.backends.base import Backend, Epilogue, FusesNorm, Gate, Groups, Pairs, summing_dtype
 from mink.errors import BackendError, suggest
 
-_INTERFACE = 3
+_INTERFACE = 4
 _REBUILD = "Install a C++20 compiler (GCC 11 or Clang 14 at least), then install mink again with `pip install -v`."
 
 
@@ -54,6 +56,10 @@ class CpuBackend(Backend[Any, NativePlan], FusesNorm):
                 f"This CPU has no instruction set '{instruction_set}'. {suggest(self.instruction_set, supported)}"
             )
         self.name = f"cpu:{self.instruction_set}"
+        self.multiplies_bfloat16: bool = native().multiplies_bfloat16(self.instruction_set)
+
+    def empty(self, shape: Sequence[int], like: Tensor) -> Tensor:
+        return arena.empty(shape, like.dtype)
 
     def unique(self, rows: Tensor) -> tuple[Any, Tensor, Tensor]:
         index, inverse = rows.new_empty(len(rows), dtype=torch.int64), rows.new_empty(len(rows), dtype=torch.int64)
@@ -79,20 +85,37 @@ class CpuBackend(Backend[Any, NativePlan], FusesNorm):
         return Pairs(sources, targets, counts)
 
     def convolve(self, plan: NativePlan, features: Tensor, weight: Tensor, epilogue: Epilogue) -> Tensor:
+        dtypes = {own.dtype for own in (features, weight, epilogue.residual) if own is not None}
+        if dtypes == {torch.bfloat16} and features.shape[1] % 2 == 0 and self.multiplies_bfloat16:
+            return self._convolve_bfloat16(plan, features, weight, epilogue)
         dtype = summing_dtype(features.dtype)
-        output = features.new_empty(plan.target_rows, weight.shape[2], dtype=dtype)
+        output = arena.empty((plan.target_rows, weight.shape[2]), dtype)
         operands = _plain(features, dtype), weight.detach().to(dtype)
         native().convolve(plan.pairs, *operands, *_steps(epilogue, dtype), output, self._machine())
-        return output.to(features.dtype)
+        return _plain(output, features.dtype)
+
+    def _convolve_bfloat16(self, plan: NativePlan, features: Tensor, weight: Tensor, epilogue: Epilogue) -> Tensor:
+        """The extension takes bfloat16 as int16, and each pair of input channels as the bits of one float32."""
+        features = _plain(features, torch.bfloat16)
+        if features.storage_offset() % 2 or features.stride() != (features.shape[1], 1):
+            features = features.clone(memory_format=torch.contiguous_format)
+        output = arena.empty((plan.target_rows, weight.shape[2]), torch.bfloat16)
+        operands = features.view(torch.float32), weight.detach().view(torch.int16)
+        scale, shift, _, relu = _steps(replace(epilogue, residual=None), torch.float32)
+        residual = None if epilogue.residual is None else _plain(epilogue.residual, torch.bfloat16).view(torch.int16)
+        native().convolve(
+            plan.pairs, *operands, scale, shift, residual, relu, output.view(torch.int16), self._machine()
+        )
+        return output
 
     def weight_gradient(self, plan: NativePlan, features: Tensor, gradient: Tensor) -> Tensor:
         dtype = summing_dtype(features.dtype)
-        result = features.new_empty(len(plan.pairs.counts()), features.shape[1], gradient.shape[1], dtype=dtype)
+        result = arena.empty((len(plan.pairs.counts()), features.shape[1], gradient.shape[1]), dtype)
         native().weight_gradient(plan.pairs, _plain(features, dtype), _plain(gradient, dtype), result, self._machine())
         return result.to(features.dtype)
 
     def sum_groups(self, groups: Groups, values: Tensor, factors: Tensor | None) -> Tensor:
-        sums = values.new_empty(len(groups.starts) - 1, values.shape[1])
+        sums = self.empty((len(groups.starts) - 1, values.shape[1]), values)
         values, factors = _plain(values, values.dtype), _plain(factors, values.dtype)
         native().sum_groups(groups.starts, groups.rows, values, groups.factor_rows, factors, sums, self._machine())
         return sums
@@ -109,7 +132,7 @@ class CpuBackend(Backend[Any, NativePlan], FusesNorm):
         return mean, variance
 
     def normalize(self, features: Tensor, mean: Tensor, epilogue: Epilogue) -> Tensor:
-        dtype, output = features.dtype, features.new_empty(features.shape)
+        dtype, output = features.dtype, self.empty(features.shape, features)
         native().normalize(_plain(features, dtype), mean, *_steps(epilogue, dtype), output, self._machine())
         return output
 
@@ -120,15 +143,15 @@ class CpuBackend(Backend[Any, NativePlan], FusesNorm):
         inverse_std: Tensor,
         weight: Tensor,
         gradient: Tensor,
-        rectified: Tensor | None,
+        gate: Gate,
         *,
         for_residual: bool,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        given = (features, mean, inverse_std, weight, gradient, rectified)
-        results = features.new_empty(features.shape), torch.empty_like(mean), torch.empty_like(mean)
-        passed = features.new_empty(features.shape) if for_residual else results[0]
+        given = (features, mean, inverse_std, weight, gradient, *gate)
+        results = self.empty(features.shape, features), torch.empty_like(mean), torch.empty_like(mean)
+        passed = self.empty(features.shape, features) if for_residual else None
         native().normalize_gradients(*(_plain(own, features.dtype) for own in given), passed, *results, self._machine())
-        return *results, passed if for_residual else None
+        return *results, passed
 
     def measure_limit(self, rounds: int = 20_000_000) -> float:
         """The float32 operations a second that all threads reach on independent multiply-adds."""
@@ -142,7 +165,10 @@ class CpuBackend(Backend[Any, NativePlan], FusesNorm):
 
 def _plain(values: Tensor | None, dtype: torch.dtype) -> Any:
     """As the extension takes an array."""
-    return None if values is None else values.detach().to(dtype).contiguous()
+    if values is None:
+        return None
+    values = values.detach()
+    return values if values.dtype == dtype and values.is_contiguous() else arena.empty(values.shape, dtype).copy_(values)
 
 
 def _steps(epilogue: Epilogue, dtype: torch.dtype) -> tuple[Any, ...]:

@@ -12,7 +12,8 @@ from mink.engine.kernels import Kernel
 from mink.engine.maps import KernelMap
 from mink.engine.operators.windows import Window, transposed_window, window
 from mink.engine.reductions import sum_over, widened
-from mink.engine.tensor import SparseTensor, check_channels, check_sparse
+from mink.engine.remaking import Remake
+from mink.engine.tensor import SparseTensor, check_channels, check_sparse, remake_of
 from mink.errors import InputError
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -73,7 +74,8 @@ def channelwise_conv(
 def convolve(input: SparseTensor, weight: Tensor, bias: Tensor | None, kernel: Kernel, over: Window) -> SparseTensor:
     features, weight = _operands(input, weight, kernel)
     _check_bias(bias, weight)
-    return SparseTensor(_Convolve.apply(features, weight, bias, over.map), over.target)
+    remake = remake_of(input) if features is input.features else None
+    return SparseTensor(_Convolve.apply(features, weight, bias, over.map, remake), over.target)
 
 
 def convolve_fused(
@@ -131,20 +133,26 @@ class _Convolve(torch.autograd.Function):
     """Its gradients are this function and the next, and so are theirs: derivatives of any order work."""
 
     @staticmethod
-    def forward(ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, map: KernelMap) -> Tensor:
-        ctx.save_for_backward(features, weight)
+    def forward(
+        ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, map: KernelMap, remake: Remake | None
+    ) -> Tensor:
+        ctx.make, sources = remake or Remake.keeping(features)
+        ctx.save_for_backward(weight, *sources)
         ctx.map = map
         return map.backend.convolve(map.plan, features, weight, Epilogue(shift=bias))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        features, weight = ctx.saved_tensors
-        for_features, for_weight, for_bias, _ = ctx.needs_input_grad
+        weight, *sources = ctx.saved_tensors
+        for_features, for_weight, for_bias, *_ = ctx.needs_input_grad
         gradient = gradient.contiguous()
+        # First, so that features which were made again are gone before their gradient comes.
+        weight_gradient = _WeightGradient.apply(ctx.make(*sources), gradient, ctx.map) if for_weight else None
         return (
-            _Convolve.apply(gradient, weight.mT, None, ctx.map.transposed()) if for_features else None,
-            _WeightGradient.apply(features, gradient, ctx.map) if for_weight else None,
+            _Convolve.apply(gradient, weight.mT, None, ctx.map.transposed(), None) if for_features else None,
+            weight_gradient,
             gradient.sum(0, dtype=summing_dtype(gradient.dtype)) if for_bias else None,
+            None,
             None,
         )
 
@@ -160,7 +168,7 @@ class _WeightGradient(torch.autograd.Function):
     def backward(ctx: Any, direction: Tensor) -> tuple[Tensor | None, ...]:
         features, gradient = ctx.saved_tensors
         return (
-            _Convolve.apply(gradient, direction.mT, None, ctx.map.transposed()),
-            _Convolve.apply(features, direction, None, ctx.map),
+            _Convolve.apply(gradient, direction.mT, None, ctx.map.transposed(), None),
+            _Convolve.apply(features, direction, None, ctx.map, None),
             None,
         )

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from mink.engine.backends.base import Epilogue, FusesNorm
+from mink.engine.backends.base import Epilogue, FusesNorm, Gate
 from mink.engine.reductions import check_floating, mean_over, spread_over, widened
+from mink.engine.remaking import Remake
 from mink.engine.tensor import SparseTensor, check_channels, check_sparse
 from mink.errors import InputError
 
@@ -77,7 +78,8 @@ class FusedNorm(torch.autograd.Function):
         mean, variance = backend.moments(features)
         inverse_std = (variance + eps).rsqrt_()
         output = backend.normalize(features, mean, Epilogue(weight * inverse_std, bias, residual, relu))
-        ctx.save_for_backward(features, mean, inverse_std, weight, output if relu else None)
+        gate = Gate() if not relu else Gate(bias=bias) if residual is None else Gate(output=output)
+        ctx.save_for_backward(features, mean, inverse_std, weight, *gate)
         ctx.eps, ctx.backend = eps, backend
         ctx.mark_non_differentiable(mean, variance)
         ctx.set_materialize_grads(False)
@@ -87,18 +89,41 @@ class FusedNorm(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         if gradient is None:
             return (None,) * len(ctx.needs_input_grad)
-        features, mean, inverse_std, weight, rectified = ctx.saved_tensors
+        features, mean, inverse_std, weight, rectified, bias = ctx.saved_tensors
         for_residual = ctx.needs_input_grad[3]
         if not torch.is_grad_enabled():
-            operands = features, mean, inverse_std, weight, gradient, rectified
+            operands = features, mean, inverse_std, weight, gradient, Gate(rectified, bias)
             return *ctx.backend.normalize_gradients(*operands, for_residual=for_residual), None, None, None
         # These gradients will be differentiated in turn, so torch has to see how they are made.
+        if bias is not None:
+            rectified = ctx.backend.normalize(features, mean, Epilogue(weight * inverse_std, bias))
         passed = gradient if rectified is None else gradient.masked_fill(rectified <= 0, 0)
         inverse_std = (features.var(0, correction=0) + ctx.eps).rsqrt()
         standard = (features - features.mean(0)) * inverse_std
         for_weight, for_bias = (passed * standard).sum(0), passed.sum(0)
         for_features = (passed - (for_bias + standard * for_weight) / len(features)) * (weight * inverse_std)
         return for_features, for_weight, for_bias, passed if for_residual else None, None, None, None
+
+
+def norm_remake(
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    relu: bool,
+    eps: float,
+    backend: FusesNorm,
+) -> Remake:
+    """For the output of a `FusedNorm` that had no residual."""
+
+    def make(features: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        if torch.is_grad_enabled():
+            return FusedNorm.apply(features, weight, bias, None, relu, eps, backend)[0]
+        return backend.normalize(features, mean, Epilogue(weight * (variance + eps).rsqrt_(), bias, relu=relu))
+
+    return Remake(make, (features, weight, bias, mean, variance))
 
 
 class _SumOverProcesses(torch.autograd.Function):
