@@ -67,33 +67,25 @@ void for_each_block(int64_t count, const Body& body) {
   }
 }
 
-// sums(r)[:] += left(r)[i * left_step] * panel[i][:], over i < depth, for each row r of the block.
+// sums(r)[:] += left(r, i) * panel[i][:], over i < depth, for each row r of the block.
 // Values are broadcast from where they lie, so convolution needs no gathered copy of its input.
 // `prefetch_next(i)` runs once a cache line of i: prefetches that come all at once would stall the multipliers.
-// A panel that may not fit L1 is fetched `kPanelBytesAhead`.
-template <class Isa, class Stored, int kRows, int kVectors, int kPanelBytesAhead, class T, class Left, class Sums,
-          class Prefetch>
-void multiply_block(const Left& left, int64_t left_step, const T* panel, int64_t depth, const Sums& sums,
-                    const Prefetch& prefetch_next) {
+template <class Isa, class Stored, int kRows, int kVectors, class T, class Left, class Sums, class Prefetch>
+void multiply_block(const Left& left, const T* panel, int64_t depth, const Sums& sums, const Prefetch& prefetch_next) {
   using Vector = typename Lanes<Isa, T>::Vector;
   const Vector* right = reinterpret_cast<const Vector*>(panel);
-  const T* rows[kRows];
   Vector block[kRows][kVectors];
 #pragma GCC unroll 8
   for (int r = 0; r < kRows; ++r) {
-    rows[r] = left(r);
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) block[r][v] = Vector{};
   }
   for (int64_t i = 0; i < depth;) {
     prefetch_next(i);
     for (const int64_t end = std::min(depth, i + kPerLine<T>); i < end; ++i, right += kVectors) {
-      if constexpr (kPanelBytesAhead > 0) {
-        prefetch(reinterpret_cast<const char*>(right) + kPanelBytesAhead, kVectors * Isa::kBytes);
-      }
 #pragma GCC unroll 8
       for (int r = 0; r < kRows; ++r) {
-        const T value = rows[r][i * left_step];
+        const T value = left(r, i);
 #pragma GCC unroll 4
         for (int v = 0; v < kVectors; ++v) {
           if constexpr (kIsBfloat16<Stored>) {

@@ -16,7 +16,8 @@ constexpr int64_t kMinTileRows = 256;
 constexpr int64_t kMaxTileRows = 2048;
 constexpr int64_t kWantedTasks = 32;
 constexpr int64_t kRowsAhead = 8;
-constexpr int kPanelBytesAhead = 2048;
+// More prefetches at once than this only wait for one another.
+constexpr int64_t kMaxLinesAStep = 8;
 
 template <class Isa, class Stored>
 class Convolution {
@@ -64,6 +65,8 @@ class Convolution {
     return &packed_[(panels_.begin(panel) * pairs_.offsets() + offset * panels_.width(panel)) * input_.columns];
   }
 
+  const T* packed_end() const { return packed(pairs_.offsets(), panels_.count() - 1); }
+
   void pack(int64_t offset, int64_t panel) const {
     const int64_t width = panels_.width(panel), channels = panels_.channels(panel);
     const auto [data, offset_stride, in_stride, out_stride] = weights_;
@@ -98,15 +101,26 @@ class Convolution {
     constexpr int64_t kWidth = kVectors * Panels<Isa, T>::kLanes;
     const Matrix<const T> input = input_;
     const int64_t count = pairs.size();
+    // The next offset's weights lie behind these, and come into L2 meanwhile.
+    const T* coming = weights + input.columns * kWidth;
+    const T* const coming_end = coming + std::min(input.columns * kWidth, packed_end() - coming);
+    const int64_t lines = std::min(kMaxLinesAStep, ceil_div(kWidth, ceil_div(count, kRows)));
     for_each_block<kRows>(count, [&](int64_t first, auto rows) {
       // Input rows are scattered, so the hardware cannot guess those of the next block.
-      const T* next[rows.value];
-      for (int r = 0; r < rows; ++r) next[r] = input.row(pairs[std::min(count - 1, first + rows + r)].source);
-      multiply_block<Isa, Stored, rows.value, kVectors, kPanelBytesAhead>(
-          [&](int r) { return input.row(pairs[first + r].source); }, 1, weights, input.columns,
+      const T *own[rows.value], *next[rows.value];
+#pragma GCC unroll 8
+      for (int r = 0; r < rows.value; ++r) {
+        own[r] = input.row(pairs[first + r].source);
+        next[r] = input.row(pairs[std::min(count - 1, first + rows + r)].source);
+      }
+      multiply_block<Isa, Stored, rows.value, kVectors>(
+          [&](int r, int64_t in) { return own[r][in]; }, weights, input.columns,
           [&](int r) { return sums + (pairs[first + r].target - tile_begin) * kWidth; },
           [&](int64_t in) {
             for (const T* row : next) __builtin_prefetch(row + in);
+            for (int64_t line = 0; line < lines && coming < coming_end; ++line, coming += kPerLine<T>) {
+              __builtin_prefetch(coming, 0, 2);
+            }
           });
     });
   }

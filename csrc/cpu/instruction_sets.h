@@ -45,7 +45,7 @@ struct Portable {
 
 #ifdef __x86_64__
 struct Avx2 {
-  static constexpr int kBytes = 32, kSums = 12, kMaxVectors = 2;
+  static constexpr int kBytes = 32, kSums = 12, kMaxVectors = 3;
 
   template <class Body>
   [[gnu::flatten, gnu::noinline, gnu::target("avx2,fma")]] static void run(const Body& body) {

@@ -15,7 +15,7 @@ namespace {
 constexpr int64_t kMinChunkPairs = 1024;
 constexpr int64_t kWantedChunks = 64;
 // So many gathered rows of one panel stay in L1.
-constexpr int64_t kGatheredPairs = 96;
+constexpr int64_t kGatheredPairs = 64;
 
 // The rows that the next batch will gather, fetched into L2 a few at a time while this batch is multiplied.
 template <class T>
@@ -145,9 +145,9 @@ class WeightGradient {
   void add(const T* inputs, const T* gradients, int64_t count, T* sums, Lookahead<T>& ahead) const {
     constexpr int64_t kWidth = kVectors * Panels<Isa, T>::kLanes;
     for_each_block<kBlockRows<Isa, kVectors>>(input_.columns, [&](int64_t first, auto rows) {
-      multiply_block<Isa, T, rows.value, kVectors, 0>(
-          [&](int r) { return inputs + first + r; }, input_stride_, gradients, count,
-          [&](int r) { return sums + (first + r) * kWidth; }, [&](int64_t) { ahead.step(); });
+      multiply_block<Isa, T, rows.value, kVectors>(
+          [&, columns = inputs + first](int r, int64_t pair) { return columns[pair * input_stride_ + r]; },
+          gradients, count, [&](int r) { return sums + (first + r) * kWidth; }, [&](int64_t) { ahead.step(); });
     });
   }
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from mink.engine import elementwise
 from mink.engine.arrays import as_tensor
 from mink.engine.axes import PerAxis, join_items, with_batch_column
-from mink.engine.backends import Backend
 from mink.engine.coordinates import Coordinates
 from mink.engine.remaking import Remake
 from mink.errors import InputError, check_number
@@ -147,6 +147,8 @@ class SparseTensor:
         """
         if isinstance(other, SparseTensor):
             first, second = align([self, other])
+            if operation is operator.add:
+                operation = partial(elementwise.add, first.coordinates.backend)
             return first.with_features(operation(first.features, second.features))
         if isinstance(other, Tensor) and other.ndim:
             self._coordinates.check_space(self._coordinates.dimension, other.device, "the other operand")
@@ -176,6 +178,10 @@ class Remakeable(SparseTensor):
     def __init__(self, features: Tensor, coordinates: Coordinates, remake: Remake) -> None:
         super().__init__(features, coordinates)
         self.remake = remake
+
+    def release(self) -> None:
+        """Free the features after their last use, though callers still hold this tensor."""
+        del self._features
 
 
 def remake_of(tensor: SparseTensor) -> Remake:
@@ -219,25 +225,11 @@ def cat(tensors: Sequence[SparseTensor]) -> SparseTensor:
                 "Give the layer that makes one the other's coordinates as its target."
             )
     coordinates = tensors[0].coordinates
-    join = partial(_Join.apply, coordinates.backend)
+    join = partial(elementwise.join, coordinates.backend)
     features = join(*(tensor.features for tensor in tensors))
     if any(isinstance(tensor, Remakeable) for tensor in tensors):
         return Remakeable(features, coordinates, Remake.joining(join, list(map(remake_of, tensors))))
     return SparseTensor(features, coordinates)
-
-
-class _Join(torch.autograd.Function):
-    """`torch.cat` of channels, into the backend's memory."""
-
-    @staticmethod
-    def forward(ctx: Any, backend: Backend, *parts: Tensor) -> Tensor:
-        ctx.widths = [part.shape[1] for part in parts]
-        like = parts[0].new_empty(0, dtype=reduce(torch.promote_types, (part.dtype for part in parts)))
-        return torch.cat(parts, dim=1, out=backend.empty((len(parts[0]), sum(ctx.widths)), like))
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *gradient.split(ctx.widths, dim=1)
 
 
 def _check_list(tensors: Sequence[SparseTensor], action: str) -> None:

@@ -1,7 +1,7 @@
 """Layers: ordinary torch modules that take and return sparse tensors."""
 
 from mink.nn import functional
-from mink.nn.blocks import BasicBlock, Bottleneck, ConvNorm
+from mink.nn.blocks import BasicBlock, Bottleneck, ConvNorm, recompute_blocks
 from mink.nn.convolution import ChannelwiseConv, Conv, ConvTranspose, ExpandingConv, GenerativeConvTranspose
 from mink.nn.crf import CRF
 from mink.nn.normalization import BatchNorm, InstanceNorm, LayerNorm, SyncBatchNorm
@@ -45,4 +45,5 @@ __all__ = [
     "ToDense",
     "Union",
     "functional",
+    "recompute_blocks",
 ]

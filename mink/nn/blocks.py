@@ -15,6 +15,7 @@ from mink.engine.kernels import Kernel, as_kernel
 from mink.engine.operators.convolution import convolve_fused
 from mink.engine.tensor import Remakeable, SparseTensor, check_channels, check_sparse
 from mink.nn.convolution import Conv, ConvTranspose
+from mink.nn.hooks import has_hooks
 from mink.nn.normalization import BatchNorm, SyncBatchNorm
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -46,6 +47,9 @@ class ConvNorm(nn.Module):
             if residual is None or residual.coordinates == over.target:
                 return convolve_fused(input, self.conv.weight, self._epilogue(residual), self.conv.kernel, over)
         output = self.conv(input, target)
+        if residual is not None and isinstance(input, Remakeable):
+            # A block's last layer is the only reader of its input, and the output fits where that was.
+            input.release()
         backend, added = output.coordinates.backend, None if residual is None else residual.features
         if (
             isinstance(backend, FusesNorm)
@@ -65,14 +69,14 @@ class ConvNorm(nn.Module):
     def _can_fold(self) -> bool:
         return (
             type(self.conv).forward is Conv.forward
-            and not _has_hooks(self.conv)
+            and not has_hooks(self.conv)
             and self._has_plain_norm()
             and self.norm._is_frozen()
         )
 
     def _has_plain_norm(self) -> bool:
         """A fused layer is not called, so one that was swapped or has hooks is never fused."""
-        return type(self.norm) in (BatchNorm, SyncBatchNorm) and not _has_hooks(self.norm)
+        return type(self.norm) in (BatchNorm, SyncBatchNorm) and not has_hooks(self.norm)
 
     def _epilogue(self, residual: SparseTensor | None) -> Epilogue:
         scale, shift = self.norm.folded()
@@ -89,7 +93,7 @@ class ConvNorm(nn.Module):
 
 def feed(layer: nn.Module, reader: nn.Module, input: SparseTensor, *target: Coordinates) -> SparseTensor:
     """`layer(input, *target)`, for `reader` alone. Its convolutions can then make it again and need not keep it."""
-    if torch.is_grad_enabled() and type(layer) is ConvNorm and not _has_hooks(layer) and _is_sealed(reader):
+    if torch.is_grad_enabled() and type(layer) is ConvNorm and not has_hooks(layer) and _is_sealed(reader):
         return layer._forward(input, *target or [None], None, is_private=True)
     return layer(input, *target)
 
@@ -98,11 +102,7 @@ def _is_sealed(reader: nn.Module) -> bool:
     """Whether no code but mink's own sees its input, and it does not hand that on."""
     own = nn.Sequential, nn.ModuleList, BasicBlock, Bottleneck, ConvNorm, Conv, ConvTranspose, BatchNorm, SyncBatchNorm
     layers = list(reader.modules())
-    return len(layers) > 1 and all(type(layer) in own and not _has_hooks(layer) for layer in layers)
-
-
-def _has_hooks(layer: nn.Module) -> bool:
-    return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)
+    return len(layers) > 1 and all(type(layer) in own and not has_hooks(layer) for layer in layers)
 
 
 class _Residual(nn.Module):

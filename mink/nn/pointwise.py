@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from mink.engine import elementwise
 from mink.engine.operators.convolution import check_multipliable
 from mink.engine.operators.normalization import check_normalizable
 from mink.engine.reductions import check_floating
@@ -27,8 +28,12 @@ class Linear(OnFeatures, nn.Linear):
         return super().forward(input)
 
 
-class ReLU(OnFeatures, nn.ReLU):
+class ReLU(nn.ReLU):
     """`torch.nn.ReLU` on the features."""
+
+    def forward(self, input: SparseTensor) -> SparseTensor:  # type: ignore[override]
+        check_sparse(input)
+        return input.with_features(elementwise.relu(input.coordinates.backend, input.features, inplace=self.inplace))
 
 
 class LeakyReLU(OnFeatures, nn.LeakyReLU):

@@ -82,10 +82,23 @@ def test_the_bindings_check_their_shapes():
     calls = {
         native().channel_moments: [rows, channels, channels, machine],
         native().normalize: [rows, channels, channels, channels, rows, True, rows, machine],
-        native().normalize_gradients: [rows, *[channels] * 3, *[rows] * 4, channels, channels, machine],
+        native().normalize_gradients: [rows, *[channels] * 3, rows, rows, channels, rows, rows, channels, channels, machine],
     }
     for function, good in calls.items():
         function(*good)
         for place in (place for place, value in enumerate(good) if isinstance(value, torch.Tensor)):
             with pytest.raises(ValueError, match="on axis"):
                 function(*good[:place], good[place][..., :2].contiguous(), *good[place + 1 :])
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_the_layer_alone_is_torch_s(training):
+    ours, theirs = nn.BatchNorm(5), torch.nn.BatchNorm1d(5)
+    for value in (theirs.weight, theirs.bias, theirs.running_mean, theirs.running_var):
+        value.data.uniform_(1, 2)
+    ours.load_state_dict(theirs.state_dict())
+    features, rows = torch.randn(20, 5), torch.nn.functional.pad(torch.arange(60).view(20, 3), (1, 0))
+    with torch.no_grad():
+        found = ours.train(training)(SparseTensor(features, rows, backend="cpu")).features
+        assert_close(found, theirs.train(training)(features))
+    assert_close(ours.state_dict(), theirs.state_dict())

@@ -1,6 +1,6 @@
 """MinkowskiEngine's interface, on that engine or on `mink.compat`."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,11 @@ class Minkowski(Peer):
             # Its offsets run through the box with the first axis fastest.
             box = layer.kernel.view(*reversed(sizes), conv.in_channels, conv.out_channels)
             box[tuple(places.flip(1).T)] = conv.weight.cpu()
+        return layer
+
+    def head(self, conv: Conv) -> nn.Module:
+        layer = self.conv(conv, 0)
+        layer.bias = nn.Parameter(cast(Tensor, conv.bias).detach().clone()[None])
         return layer
 
     def norm(self, channels: int) -> tuple[nn.Module, nn.BatchNorm1d]:

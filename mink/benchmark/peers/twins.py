@@ -39,6 +39,10 @@ class Peer(ABC):
         """An input that has the maps which were built for `output`."""
         return self.with_features(output, features)
 
+    def head(self, conv: Conv) -> nn.Module:
+        """Its layer for a size-1 `conv` with a bias."""
+        return nn.Sequential(self.conv(conv, 0), _OnFeatures(self, _Shift(deepcopy(conv.bias))))
+
     def norm(self, channels: int) -> tuple[nn.Module, nn.BatchNorm1d]:
         """Its batch norm on its tensors, and torch's within that."""
         within = nn.BatchNorm1d(channels)
@@ -93,6 +97,15 @@ class _OnFeatures(nn.Module):
         return self.peer.with_features(input, self.layer(self.peer.features(input)))
 
 
+class _Shift(nn.Module):
+    def __init__(self, bias: Any) -> None:
+        super().__init__()
+        self.bias = bias
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features + self.bias
+
+
 class _ConvNorm(nn.Module):
     def __init__(self, peer: Peer, unit: ConvNorm, level: int) -> None:
         super().__init__()
@@ -134,7 +147,7 @@ class _UNet(nn.Module):
         self.up = nn.ModuleList(_ConvNorm(peer, network.up[i], levels[-1 - i]) for i in levels)
         self.decoder = nn.ModuleList(stage(network.decoder[i], levels[-1 - i]) for i in levels)
         self.neck = _ConvNorm(peer, network.neck, 0) if isinstance(network.neck, ConvNorm) else nn.Identity()
-        self.head, self.bias = peer.conv(network.head, 0), deepcopy(network.head.bias)
+        self.head = peer.head(network.head)
 
     def forward(self, input: Any) -> Any:
         output, skips = self.stem(input), []
@@ -143,5 +156,4 @@ class _UNet(nn.Module):
             output = stage(output)
         for up, stage in zip(self.up, self.decoder, strict=True):
             output = stage(self.peer.cat(up(output), skips.pop()))
-        output = self.head(self.neck(output))
-        return self.peer.with_features(output, self.peer.features(output) + self.bias)
+        return self.head(self.neck(output))

@@ -8,9 +8,11 @@ from torch import nn
 from mink.compat.minkowski.base import RowTensor, checked
 from mink.compat.minkowski.sliding import MinkowskiModuleBase
 from mink.compat.minkowski.tensors import SparseTensor
+from mink.engine import elementwise
 from mink.engine.operators.convolution import check_multipliable
 from mink.errors import InputError
 from mink.nn import SyncBatchNorm, functional
+from mink.nn.hooks import has_hooks
 from mink.nn.normalization import RowBatchNorm
 
 _TORCH_LAYERS = """
@@ -27,6 +29,9 @@ class MinkowskiNonlinearityBase(MinkowskiModuleBase):
         self.module = self.MODULE(*args, **kwargs)
 
     def forward(self, input: RowTensor) -> RowTensor:
+        if isinstance(input, SparseTensor) and type(self.module) is nn.ReLU and not has_hooks(self.module):
+            backend = input.native.coordinates.backend
+            return input.with_features(elementwise.relu(backend, input.F, inplace=self.module.inplace))
         return checked(input).with_features(self.module(input.F))
 
 
@@ -67,8 +72,8 @@ class MinkowskiBatchNorm(nn.Module):
         self.bn = RowBatchNorm(num_features, eps, momentum, affine, track_running_stats)
 
     def forward(self, input: RowTensor) -> RowTensor:
-        # Programs put layers of their own in this attribute.
-        if isinstance(input, SparseTensor) and type(self.bn) is RowBatchNorm:
+        # Programs put layers of their own in this attribute, and their hooks expect one argument.
+        if isinstance(input, SparseTensor) and type(self.bn) is RowBatchNorm and not has_hooks(self.bn):
             return input.with_features(self.bn(input.F, backend=input.native.coordinates.backend))
         return checked(input).with_features(self.bn(input.F))
 

@@ -21,7 +21,7 @@ from torch import Tensor
 # The C library does well with smaller ones.
 MIN_BYTES = 1 << 19
 # Only the part that has been written to is resident.
-SEGMENT_BYTES = 1 << 31
+SEGMENT_BYTES = 1 << 28
 _ALIGNMENT = 64
 
 

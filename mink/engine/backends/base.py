@@ -107,6 +107,18 @@ class FusesNorm(ABC):
         """For the features, weight, bias and residual."""
 
 
+class HasMemory(ABC):
+    """A backend that keeps memory for large features, since fresh memory is slow on its device."""
+
+    @abstractmethod
+    def would_place(self, like: Tensor) -> bool:
+        """Whether `empty` is better than torch's own for a tensor such as this."""
+
+    @abstractmethod
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """As `torch.empty`."""
+
+
 class Backend(ABC, Generic[Table, Plan]):
     """A `Table` finds coordinate rows and a `Plan` is a kernel map. Both are private to the backend that made them.
 
@@ -114,10 +126,6 @@ class Backend(ABC, Generic[Table, Plan]):
     """
 
     name: str
-
-    def empty(self, shape: Sequence[int], like: Tensor) -> Tensor:
-        """Room for features of `like`'s dtype and device."""
-        return like.new_empty(shape)
 
     @abstractmethod
     def unique(self, rows: Tensor) -> tuple[Table, Tensor, Tensor]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mink.engine.backends import arena
-from mink.engine.backends.base import Backend, Epilogue, FusesNorm, Gate, Groups, Pairs, summing_dtype
+from mink.engine.backends.base import Backend, Epilogue, FusesNorm, Gate, Groups, HasMemory, Pairs, summing_dtype
 from mink.errors import BackendError, suggest
 
 _INTERFACE = 4
@@ -45,7 +45,7 @@ class NativePlan:
     target_rows: int
 
 
-class CpuBackend(Backend[Any, NativePlan], FusesNorm):
+class CpuBackend(Backend[Any, NativePlan], FusesNorm, HasMemory):
     """Threads follow `torch.get_num_threads()` at every call: a forked loader worker hangs if it starts a second."""
 
     def __init__(self, instruction_set: str | None = None) -> None:
@@ -58,8 +58,11 @@ class CpuBackend(Backend[Any, NativePlan], FusesNorm):
         self.name = f"cpu:{self.instruction_set}"
         self.multiplies_bfloat16: bool = native().multiplies_bfloat16(self.instruction_set)
 
-    def empty(self, shape: Sequence[int], like: Tensor) -> Tensor:
-        return arena.empty(shape, like.dtype)
+    def would_place(self, like: Tensor) -> bool:
+        return like.is_floating_point() and like.nbytes >= arena.MIN_BYTES
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return arena.empty(shape, dtype)
 
     def unique(self, rows: Tensor) -> tuple[Any, Tensor, Tensor]:
         index, inverse = rows.new_empty(len(rows), dtype=torch.int64), rows.new_empty(len(rows), dtype=torch.int64)
@@ -115,7 +118,7 @@ class CpuBackend(Backend[Any, NativePlan], FusesNorm):
         return result.to(features.dtype)
 
     def sum_groups(self, groups: Groups, values: Tensor, factors: Tensor | None) -> Tensor:
-        sums = self.empty((len(groups.starts) - 1, values.shape[1]), values)
+        sums = arena.empty((len(groups.starts) - 1, values.shape[1]), values.dtype)
         values, factors = _plain(values, values.dtype), _plain(factors, values.dtype)
         native().sum_groups(groups.starts, groups.rows, values, groups.factor_rows, factors, sums, self._machine())
         return sums
@@ -132,7 +135,7 @@ class CpuBackend(Backend[Any, NativePlan], FusesNorm):
         return mean, variance
 
     def normalize(self, features: Tensor, mean: Tensor, epilogue: Epilogue) -> Tensor:
-        dtype, output = features.dtype, self.empty(features.shape, features)
+        dtype, output = features.dtype, arena.empty(features.shape, features.dtype)
         native().normalize(_plain(features, dtype), mean, *_steps(epilogue, dtype), output, self._machine())
         return output
 
@@ -148,8 +151,8 @@ class CpuBackend(Backend[Any, NativePlan], FusesNorm):
         for_residual: bool,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         given = (features, mean, inverse_std, weight, gradient, *gate)
-        results = self.empty(features.shape, features), torch.empty_like(mean), torch.empty_like(mean)
-        passed = self.empty(features.shape, features) if for_residual else None
+        results = arena.empty(features.shape, features.dtype), torch.empty_like(mean), torch.empty_like(mean)
+        passed = arena.empty(features.shape, features.dtype) if for_residual else None
         native().normalize_gradients(*(_plain(own, features.dtype) for own in given), passed, *results, self._machine())
         return *results, passed
 

@@ -110,3 +110,24 @@ def test_the_bindings_check_what_they_are_given(argument, value, error):
     native().convolve(**good)
     with pytest.raises(error):
         native().convolve(**good | {argument: value})
+
+
+@pytest.mark.parametrize("path", PATHS)
+@given(st.integers(1, 70), st.integers(1, 90), st.integers(0, 300), st.booleans(), st.integers(0, 1))
+def test_bfloat16_is_summed_in_float32_and_rounded_once(path, in_channels, out_channels, count, transposed, offset):
+    """Small whole numbers make every sum exact, whatever its order, so the rounding must be torch's to the bit."""
+    coordinates = Coordinates(random_rows(count, count, 3, extent=4), backend=path)
+    plan, backend = kernel_map(coordinates, coordinates, Kernel.cube(3)).plan, coordinates.backend
+    features, weight, residual = (own.mul(9).round() for own in problem(coordinates.rows, in_channels, out_channels))
+    features[:1, 0] = torch.nan
+    scale, shift = torch.randint(-3, 4, (2, out_channels)).float()
+    expected = backend.convolve(plan, features, weight, Epilogue(scale, shift, residual, relu=transposed))
+
+    features = torch.cat([torch.zeros(offset), features.flatten()]).bfloat16()[offset:].view_as(features)
+    weight = weight.mT.bfloat16().contiguous().mT if transposed else weight.bfloat16()
+    found = backend.convolve(plan, features, weight, Epilogue(scale, shift, residual.bfloat16(), relu=transposed))
+    assert_close(found, expected.bfloat16(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_every_cpu_has_a_path_that_multiplies_bfloat16_pairs():
+    assert get_backend("cpu:portable", "cpu").multiplies_bfloat16
