@@ -10,5 +10,6 @@ channels: [32, 96, 256]  # the widths of the single layers
 network: minkunet34c  # a published network, or null
 precision: float32  # or float16 or bfloat16, for every engine alike
 peers: [spconv, spconv-triton, ocnn, torchsparse, minkowski-engine]  # if installed; mink.compat is one too
+variants: []  # mink once more with each of these changes: one_thread, avx2, bfloat16, recompute
 repeats: 5  # timed rounds after a warm-up
 scaling: null  # N compares the cloud with N copies of it, in time and memory, in place of the peers

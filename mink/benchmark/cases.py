@@ -1,7 +1,7 @@
 """What is timed: the map, single layers and whole networks, forward or with a training step."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import cast
 
 import torch
@@ -13,7 +13,7 @@ from mink.engine.tensor import SparseTensor
 from mink.errors import BackendError, choose
 from mink.models import WithCRF, create
 from mink.models.zoo import Time
-from mink.nn import Conv
+from mink.nn import Conv, recompute_blocks
 
 IN_CHANNELS, CLASSES = 3, 20
 PRECISIONS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -29,6 +29,7 @@ class Case:
     dtype: torch.dtype = torch.float32
     trains: bool = False
     keeps_maps: bool = False
+    recomputes: bool = False
 
     def job(self, engine: Contender) -> Job:
         if self.model is None:
@@ -39,6 +40,7 @@ class Case:
             module.eval().to(self.dtype)
             features = features.to(self.dtype)
             return torch.no_grad()(lambda: forward(features))
+        recompute_blocks(module, self.recomputes)
         optimizer = torch.optim.SGD(module.train().parameters(), lr=1e-3, momentum=0.9, fused=True)
         labels = torch.arange(len(features), device=features.device) % self._widths[1]
         # A single layer stands for one within a network, whose input needs its gradient.
@@ -57,16 +59,18 @@ class Case:
         return step
 
     @torch.no_grad()
-    def check(self, engine: Mink) -> None:
-        """No wrong answer is timed."""
-        if self.model is not None and not self.trains:
-            found = cast(Tensor, self.job(engine)())
-            module, forward = Mink(self.rows, "reference").twin(self.model, keep_maps=False)
-            module.eval()
-            expected = forward(self._features())
-            if not (found - expected).norm() <= max(1e-4, 10 * torch.finfo(self.dtype).eps) * expected.norm():
+    def check(self, ways: Iterable[tuple[str, torch.dtype]]) -> None:
+        """No wrong answer is timed. `ways` are the backends and dtypes that will be."""
+        if self.model is None or self.trains:
+            return
+        module, forward = Mink(self.rows, "reference").twin(self.model, keep_maps=False)
+        module.eval()
+        expected = forward(self._features())
+        for backend, dtype in ways:
+            found = cast(Tensor, replace(self, dtype=dtype).job(Mink(self.rows, backend))())
+            if not (found - expected).norm() <= max(1e-4, 10 * torch.finfo(dtype).eps) * expected.norm():
                 raise BackendError(
-                    f"In '{self.name}' the backend's output differs from the reference's. Run `mink doctor`."
+                    f"In '{self.name}' the output of {backend} differs from the reference's. Run `mink doctor`."
                 )
 
     @torch.no_grad()

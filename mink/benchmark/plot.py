@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from matplotlib.figure import Figure
 
-from mink.benchmark.processes import OURS
 from mink.benchmark.results import Result
+from mink.benchmark.variants import OURS
 
 
 def plot(results: Sequence[Result], title: str) -> Figure:
@@ -28,5 +28,5 @@ def plot(results: Sequence[Result], title: str) -> Figure:
     axes.margins(x=0.15)
     axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(title, fontsize=11, parse_math=False)
-    figure.legend(loc="outside lower center", ncols=len(engines), frameon=False)
+    figure.legend(loc="outside lower center", ncols=min(len(engines), 4), frameon=False)
     return figure

@@ -19,8 +19,8 @@ from mink.benchmark.contenders import Mink
 from mink.benchmark.memory import PeakMemory
 from mink.benchmark.peers import Loaded, load_peer
 from mink.benchmark.timing import InALoop, Job, Timing, time_once
+from mink.benchmark.variants import VARIANTS, Variant
 
-OURS = "mink"
 # OpenMP's threads spin for some milliseconds after their work, and would take a core from the next engine.
 _SETTLING_SECONDS = 0.05
 # The first run of a short job mostly times the cores waking up, so it is dropped for a few more.
@@ -28,7 +28,7 @@ _SHORT_JOB_SECONDS, _SHORT_JOB_RUNS = 0.5, 3
 
 
 class EngineProcess:
-    """`OURS` on `backend`, or the peer called `name`. A call raises what the engine raised."""
+    """The variant of mink or the peer called `name`. A call raises what the engine raised."""
 
     def __init__(self, pool: ProcessPoolExecutor, name: str, backend: str, device: torch.device) -> None:
         self._pool = pool
@@ -81,16 +81,17 @@ class _Worker:
     job: Job
 
     def start(self, name: str, backend: str, device: torch.device, threads: int) -> str:
-        torch.set_num_threads(threads)
+        self.variant = VARIANTS.get(name, Variant())
+        torch.set_num_threads(self.variant.threads or threads)
         self.device, self.patches = device, ExitStack()
-        if name == OURS:
-            self.engine = Loaded(mink.__version__, partial(Mink, backend=backend))
+        if name in VARIANTS:
+            self.engine = Loaded(mink.__version__, partial(Mink, backend=self.variant.backend or backend))
         else:
             self.engine = self.patches.enter_context(load_peer(name, backend, device))
         return self.engine.version
 
     def warm_up(self, pickled: bytes) -> None:
-        case = pickle.loads(pickled)
+        case = self.variant.of(pickle.loads(pickled))
         job = InALoop(case.job(self.engine.on_rows(case.rows)))
         self.memory = PeakMemory(self.device)
         job()

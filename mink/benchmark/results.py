@@ -9,8 +9,9 @@ from rich.table import Table
 
 from mink.benchmark.cases import Case
 from mink.benchmark.contenders import Mink
-from mink.benchmark.processes import OURS, EngineProcess, time_in_turn
+from mink.benchmark.processes import EngineProcess, time_in_turn
 from mink.benchmark.timing import Timing
+from mink.benchmark.variants import OURS, VARIANTS
 from mink.engine.backends import get_backend
 from mink.engine.backends.cpu import CpuBackend
 from mink.reporting.tables import plain_table
@@ -42,16 +43,17 @@ class Result:
 
 
 def run_case(case: Case, backend: str, engines: Mapping[str, EngineProcess], repeats: int) -> Result:
-    """`engines` are `OURS` and the peers."""
+    """`engines` are `OURS`, its variants and the peers."""
     ours, own_backend = Mink(case.rows, backend), get_backend(backend, case.rows.device)
-    case.check(ours)
+    variants = [VARIANTS[name] for name in engines if name in VARIANTS]
+    case.check({(variant.backend or backend, variant.dtype or case.dtype) for variant in variants})
     operations, not_timed = case.operations(ours), {}
     for name, engine in engines.items():
         try:
             engine.warm_up(case)
         except Exception as error:
             # Whatever stops a peer, the others are still worth timing.
-            if name == OURS:
+            if name in VARIANTS:
                 raise
             not_timed[name] = str(error).strip().partition("\n")[0] or type(error).__name__
     limits: list[float] = []

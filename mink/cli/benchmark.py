@@ -10,9 +10,10 @@ import torch
 from mink.benchmark.cases import PRECISIONS, plan_cases
 from mink.benchmark.peers import installed_peers
 from mink.benchmark.plot import plot
-from mink.benchmark.processes import OURS, engine_processes
+from mink.benchmark.processes import engine_processes
 from mink.benchmark.results import Result, result_table, run_case
 from mink.benchmark.scaling import Growth, growth_table, measure_growth
+from mink.benchmark.variants import OURS, variant_names
 from mink.benchmark.workloads import load_workload, simulated_window
 from mink.cli.launch import launch
 from mink.cli.messages import log_file, show
@@ -33,6 +34,7 @@ class BenchmarkSettings(RunSettings):
     network: str | None
     precision: str
     peers: list[str]
+    variants: list[str]
     repeats: int
     scaling: int | None
 
@@ -74,7 +76,7 @@ def benchmark(settings: BenchmarkSettings) -> None:
     )
     results: Sequence[Result | Growth]
     if settings.scaling is None:
-        names = [OURS, *installed_peers(settings.peers, device)]
+        names = [*variant_names(settings.variants, device), *installed_peers(settings.peers, device)]
         with engine_processes(names, backend, device) as processes:
             engines = dict(zip(names, processes, strict=True))
             results = compared = [run_case(case, backend, engines, settings.repeats) for case in cases]

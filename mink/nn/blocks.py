@@ -1,12 +1,10 @@
 """Convolution with its normalisation, and the residual blocks made of that."""
 
-from contextlib import nullcontext
 from itertools import pairwise
 from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch import nn
 
 from mink.engine.axes import PerAxis
 from mink.engine.backends.base import Epilogue, FusesNorm
@@ -17,6 +15,7 @@ from mink.engine.tensor import Remakeable, SparseTensor, check_channels, check_s
 from mink.nn.convolution import Conv, ConvTranspose
 from mink.nn.hooks import has_hooks
 from mink.nn.normalization import BatchNorm, SyncBatchNorm
+from mink.nn.recomputing import recomputed
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -94,7 +93,7 @@ class ConvNorm(nn.Module):
 def feed(layer: nn.Module, reader: nn.Module, input: SparseTensor, *target: Coordinates) -> SparseTensor:
     """`layer(input, *target)`, for `reader` alone. Its convolutions can then make it again and need not keep it."""
     if torch.is_grad_enabled() and type(layer) is ConvNorm and not has_hooks(layer) and _is_sealed(reader):
-        return layer._forward(input, *target or [None], None, is_private=True)
+        return layer._forward(input, target[0] if target else None, None, is_private=True)
     return layer(input, *target)
 
 
@@ -137,17 +136,9 @@ class _Residual(nn.Module):
         raise NotImplementedError
 
     def forward(self, input: SparseTensor) -> SparseTensor:
-        if not (self._recomputes and torch.is_grad_enabled()):
-            return self._forward(input)
-        check_sparse(input)
-        coordinates = input.coordinates
-
-        def run(features: Tensor) -> SparseTensor:
-            return self._forward(SparseTensor(features, coordinates))
-
-        return checkpoint(
-            run, input.features, use_reentrant=False, context_fn=lambda: (nullcontext(), _StatisticsKept(self))
-        )
+        if self._recomputes and torch.is_grad_enabled():
+            return recomputed(self, self._forward, input)
+        return self._forward(input)
 
     def _forward(self, input: SparseTensor) -> SparseTensor:
         output = input
@@ -166,24 +157,6 @@ def recompute_blocks(network: Module, enabled: bool = True) -> Module:
         if isinstance(block, _Residual):
             block._recomputes = enabled
     return network
-
-
-class _StatisticsKept:
-    """Within it `block` has copies of its buffers, so that a second run does not move its running statistics."""
-
-    def __init__(self, block: nn.Module) -> None:
-        self.block = block
-
-    def __enter__(self) -> None:
-        self.buffers = [
-            (layer, *named) for layer in self.block.modules() for named in layer.named_buffers(recurse=False)
-        ]
-        for layer, name, buffer in self.buffers:
-            setattr(layer, name, buffer.clone())
-
-    def __exit__(self, *_: object) -> None:
-        for layer, name, buffer in self.buffers:
-            setattr(layer, name, buffer)
 
 
 class BasicBlock(_Residual):

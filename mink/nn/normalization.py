@@ -6,7 +6,13 @@ import torch
 from torch import Tensor, distributed, nn
 
 from mink.engine.backends.base import Backend, Epilogue, FusesNorm
-from mink.engine.operators.normalization import FusedNorm, check_normalizable, instance_norm, norm_remake, shared_moments
+from mink.engine.operators.normalization import (
+    FusedNorm,
+    check_normalizable,
+    instance_norm,
+    norm_remake,
+    shared_moments,
+)
 from mink.engine.reductions import widened
 from mink.engine.remaking import Remake
 from mink.engine.tensor import SparseTensor, check_sparse

@@ -10,7 +10,7 @@ from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.strategies import DDPStrategy
 
 from mink.inference import Segmenter
-from mink.nn import SyncBatchNorm
+from mink.nn import SyncBatchNorm, recompute_blocks
 from mink.progress import ProgressBar
 from mink.reporting.run_folder import RunFolder
 from mink.training.averaging import Averaging
@@ -60,6 +60,7 @@ class Training:
 
     def fit(self, folder: RunFolder, stop: Stop, *, resume: bool) -> Segmenter:
         """Train to `settings.max_steps`, and give the model to keep: the averaged one, if there is an average."""
+        recompute_blocks(self.model.network, self.settings.recompute)
         kept, callbacks = self.model, list[Callback]()
         if self.settings.ema_decay is not None:
             averaging = Averaging(self.model.network, self.settings.ema_decay)

@@ -12,6 +12,7 @@ class TrainerSettings:
     max_steps: int
     precision: str
     accumulate: int
+    recompute: bool
     ema_decay: float | None
     devices: int | None
     sync_batchnorm: bool

@@ -1,3 +1,4 @@
+import os
 from contextlib import nullcontext
 
 import pytest
@@ -10,8 +11,10 @@ from mink.benchmark.contenders import Mink
 from mink.benchmark.peers import Loaded, Minkowski, installed_peers, load_peer
 from mink.benchmark.processes import engine_processes
 from mink.benchmark.results import result_table, run_case
+from mink.benchmark.variants import variant_names
 from mink.compat.minkowski import MODULES
-from mink.errors import MinkWarning
+from mink.engine.backends.cpu import CpuBackend
+from mink.errors import InputError, MinkWarning
 from tests.oracles import random_rows
 
 CPU = torch.device("cpu")
@@ -67,3 +70,29 @@ def test_peers_that_are_not_installed_get_one_warning(monkeypatch):
     monkeypatch.setattr("mink.benchmark.peers.find_spec", lambda package: package == "mink" or None)
     with pytest.warns(MinkWarning, match=r"not installed: spconv, ocnn\.$"):
         assert installed_peers(["spconv", "torchsparse", "mink.compat", "ocnn"], CPU) == ["mink.compat"]
+
+
+@pytest.mark.usefixtures("forked_engines")
+def test_each_variant_runs_with_its_change_and_is_checked(monkeypatch, tmp_path):
+    """The engines are forked, so they have this patch too, and a file is how they answer."""
+    original = CpuBackend.convolve
+
+    def noting(self, plan, features, *others):
+        (tmp_path / f"{os.getpid()} {features.dtype}").touch()
+        return original(self, plan, features, *others)
+
+    monkeypatch.setattr(CpuBackend, "convolve", noting)
+    torch.set_num_threads(1)
+    names, case = variant_names(["bfloat16", "bfloat16"], CPU), Case("", rows_of(3), nn.Conv(4, 4, 3))
+    with engine_processes(names, "cpu", CPU) as processes:
+        result = run_case(case, "cpu", dict(zip(names, processes, strict=True)), 1)
+    assert list(result.times_as_fast) == ["mink bfloat16"]
+    runs = [path.name.split() for path in tmp_path.iterdir()]
+    for is_check in (True, False):
+        dtypes = sorted(dtype for process, dtype in runs if (int(process) == os.getpid()) == is_check)
+        assert dtypes == ["torch.bfloat16", "torch.float32"]
+
+
+def test_an_unknown_variant_gets_a_suggestion():
+    with pytest.raises(InputError, match="one_thread"):
+        variant_names(["one-thread"], CPU)

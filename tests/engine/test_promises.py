@@ -4,7 +4,6 @@ import copy
 import gc
 import io
 import pickle
-import re
 from pathlib import Path
 
 import pytest
@@ -16,6 +15,7 @@ from mink import Coordinates, Kernel, SparseTensor, models, nn
 from mink.errors import InputError
 from mink.nn import functional as F
 from tests.every_layer import EveryLayer, cloud, outputs_and_gradients
+from tests.memory import resident_megabytes
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def network():
 
 def test_the_network_has_every_layer_with_state_or_geometry(network):
     plain = {"ELU", "LeakyReLU", "PReLU", "ReLU", "SiLU", "Softmax", "Tanh", "FromDense", "ToDense", "functional"}
-    assert {type(layer).__name__ for layer in network.modules()} >= set(nn.__all__) - plain
+    assert {type(layer).__name__ for layer in network.modules()} >= set(nn.__all__) - plain - {"recompute_blocks"}
 
 
 def test_backends_agree(network):
@@ -201,10 +201,6 @@ def test_tensors_made_in_loader_workers_are_the_same(start):
     assert all(
         torch.equal(nn.MaxPool(2)(a).features, nn.MaxPool(2)(b).features) for a, b in zip(found, expected, strict=True)
     )
-
-
-def resident_megabytes():
-    return int(re.findall(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
 def live_tensors():

@@ -82,7 +82,18 @@ def test_the_bindings_check_their_shapes():
     calls = {
         native().channel_moments: [rows, channels, channels, machine],
         native().normalize: [rows, channels, channels, channels, rows, True, rows, machine],
-        native().normalize_gradients: [rows, *[channels] * 3, rows, rows, channels, rows, rows, channels, channels, machine],
+        native().normalize_gradients: [
+            rows,
+            *[channels] * 3,
+            rows,
+            rows,
+            channels,
+            rows,
+            rows,
+            channels,
+            channels,
+            machine,
+        ],
     }
     for function, good in calls.items():
         function(*good)

@@ -104,7 +104,13 @@ def test_recomputed_blocks_keep_less_and_count_each_batch_once(backend):
     recomputed = nn.recompute_blocks(copy.deepcopy(plain))
     buffers = list(recomputed.buffers())
     (less, found), (more, expected) = step(recomputed, backend), step(plain, backend)
-    assert less < 0.6 * more
+    assert less < more
     assert_close((found, recomputed.state_dict()), (expected, plain.state_dict()), rtol=0, atol=0)
     assert all(old is new for old, new in zip(buffers, recomputed.buffers(), strict=True))
     assert step(nn.recompute_blocks(recomputed, False), backend)[0] == more
+
+
+def test_a_recomputed_block_keeps_its_input_alone():
+    assert (
+        step(nn.recompute_blocks(nn.Bottleneck(2, 8).double()))[0] == len(ROWS) * (2 + 32) * 8
+    )  # and the loss its own

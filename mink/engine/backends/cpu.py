@@ -15,7 +15,7 @@ from mink.engine.backends.base import Backend, Epilogue, FusesNorm, Gate, Groups
 from mink.errors import BackendError, suggest
 
 _INTERFACE = 4
-_REBUILD = "Install a C++20 compiler (GCC 11 or Clang 14 at least), then install mink again with `pip install -v`."
+_REBUILD = "Install a C++20 compiler (GCC 11 or Clang 14 at least), then install mink again."
 
 
 @cache
@@ -171,7 +171,9 @@ def _plain(values: Tensor | None, dtype: torch.dtype) -> Any:
     if values is None:
         return None
     values = values.detach()
-    return values if values.dtype == dtype and values.is_contiguous() else arena.empty(values.shape, dtype).copy_(values)
+    return (
+        values if values.dtype == dtype and values.is_contiguous() else arena.empty(values.shape, dtype).copy_(values)
+    )
 
 
 def _steps(epilogue: Epilogue, dtype: torch.dtype) -> tuple[Any, ...]:

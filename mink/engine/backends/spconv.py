@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from mink.engine.backends.base import Backend, Epilogue, Groups, Pairs, summing_dtype
-from mink.errors import BackendError
+from mink.errors import BackendError, install_hint
 
 
 def import_spconv() -> Any:
@@ -22,9 +22,8 @@ def import_spconv() -> Any:
         with warnings.catch_warnings(action="ignore"):
             return import_module("spconv.pytorch")
     except ImportError as error:
-        raise BackendError(
-            f"spconv did not load ({error}). Install the extra `spconv` for a GPU, or `pip install spconv` for a CPU."
-        ) from error
+        extra = "spconv" if torch.cuda.is_available() else "spconv-cpu"
+        raise BackendError(f"spconv did not load ({error}). {install_hint(extra)}") from error
 
 
 @contextmanager
@@ -68,7 +67,7 @@ class SpconvBackend(Backend[SizedTable, SpconvPlan]):
     def __init__(self, host: Backend, device: str) -> None:
         self.spconv, self.host = import_spconv(), host
         if device != "cpu" and self.spconv.ops.CPU_ONLY_BUILD:
-            raise BackendError(f"This spconv is its CPU build, and cannot run on {device}. Install the extra `spconv`.")
+            raise BackendError(f"This spconv is its CPU build, and cannot run on {device}. {install_hint('spconv')}")
 
     def unique(self, rows: Tensor) -> tuple[SizedTable, Tensor, Tensor]:
         table, index, inverse = self.host.unique(rows)
