@@ -1,4 +1,4 @@
-import os
+import pickle
 from contextlib import nullcontext
 
 import pytest
@@ -9,12 +9,12 @@ from mink import models, nn
 from mink.benchmark.cases import Case
 from mink.benchmark.contenders import Mink
 from mink.benchmark.peers import Loaded, Minkowski, installed_peers, load_peer
-from mink.benchmark.processes import engine_processes
+from mink.benchmark.processes import _Worker, engine_processes
 from mink.benchmark.results import result_table, run_case
 from mink.benchmark.variants import variant_names
 from mink.compat.minkowski import MODULES
 from mink.engine.backends.cpu import CpuBackend
-from mink.errors import InputError, MinkWarning
+from mink.errors import BackendError, InputError, MinkWarning
 from tests.oracles import random_rows
 
 CPU = torch.device("cpu")
@@ -72,25 +72,24 @@ def test_peers_that_are_not_installed_get_one_warning(monkeypatch):
         assert installed_peers(["spconv", "torchsparse", "mink.compat", "ocnn"], CPU) == ["mink.compat"]
 
 
-@pytest.mark.usefixtures("forked_engines")
-def test_each_variant_runs_with_its_change_and_is_checked(monkeypatch, tmp_path):
-    """The engines are forked, so they have this patch too, and a file is how they answer."""
-    original = CpuBackend.convolve
+@pytest.mark.parametrize(
+    ("change", "threads", "dtype"), [("one_thread", 1, torch.float32), ("bfloat16", 2, torch.bfloat16)]
+)
+def test_a_variant_runs_with_its_change(change, threads, dtype):
+    (_, name), worker = variant_names([change, change], CPU), _Worker()
+    worker.start(name, "cpu", CPU, 2)
+    worker.warm_up(pickle.dumps(Case("", rows_of(3), nn.Conv(4, 4, 3))))
+    assert (torch.get_num_threads(), worker.job.result.dtype) == (threads, dtype)
 
-    def noting(self, plan, features, *others):
-        (tmp_path / f"{os.getpid()} {features.dtype}").touch()
-        return original(self, plan, features, *others)
 
-    monkeypatch.setattr(CpuBackend, "convolve", noting)
-    torch.set_num_threads(1)
-    names, case = variant_names(["bfloat16", "bfloat16"], CPU), Case("", rows_of(3), nn.Conv(4, 4, 3))
-    with engine_processes(names, "cpu", CPU) as processes:
-        result = run_case(case, "cpu", dict(zip(names, processes, strict=True)), 1)
-    assert list(result.times_as_fast) == ["mink bfloat16"]
-    runs = [path.name.split() for path in tmp_path.iterdir()]
-    for is_check in (True, False):
-        dtypes = sorted(dtype for process, dtype in runs if (int(process) == os.getpid()) == is_check)
-        assert dtypes == ["torch.bfloat16", "torch.float32"]
+def test_a_variant_s_wrong_answer_is_not_timed(monkeypatch):
+    def wrong_in_bfloat16(*arguments, original=CpuBackend.convolve):
+        output = original(*arguments)
+        return 2 * output if output.dtype == torch.bfloat16 else output
+
+    monkeypatch.setattr(CpuBackend, "convolve", wrong_in_bfloat16)
+    with pytest.raises(BackendError, match="differs from the reference"):
+        run_case(Case("", rows_of(3), nn.Conv(4, 4, 3)), "cpu", dict.fromkeys(variant_names(["bfloat16"], CPU)), 1)
 
 
 def test_an_unknown_variant_gets_a_suggestion():
