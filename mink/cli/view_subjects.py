@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mink.cli.data_settings import dataset_spec
+from mink.cli.mistakes import check_classes
 from mink.data import DATASETS, Batch, Classes, Feature, Preprocessing, Sample, Window, read_scan
 from mink.data.datasets.folder import find_label_field, label_codes
 from mink.data.readers import field_name
@@ -74,6 +75,7 @@ def dataset_subject(
 
 def _classes(data: dict[str, Any]) -> Classes | None:
     if data["classes"] is not None:
+        check_classes(data["classes"])
         return Classes.parse(data["classes"])
     return None if data["card"] is None else Classes.from_card(data["card"])
 
@@ -100,9 +102,9 @@ def _scenes(data: dict[str, Any], model: Segmenter | None, split: str | None, *,
     window = None if data["window_frames"] is None else Window(data["window_frames"], data["window_spacing"])
     # Only a training draw is voxelised.
     voxel_size = data["voxel_size"] if training else 1.0
-    return Scenes(
-        dataset, split, classes, Preprocessing(voxel_size, tuple(map(Feature.named, data["features"])), window)
-    )
+    features = tuple(map(Feature.named, data["features"]))
+    preprocessing = Preprocessing(voxel_size, features, window, data["voxel_height"], data["average_points"])
+    return Scenes(dataset, split, classes, preprocessing)
 
 
 def _scene_number(scenes: Scenes, sample: int | str) -> int:
@@ -136,7 +138,7 @@ def _as_points(batch: Batch, preprocessing: Preprocessing, name: str) -> Sample:
         for feature, values in zip(preprocessing.features, own, strict=True)
     }
     return Sample(
-        positions=(voxels[:, :3] + 0.5) * preprocessing.voxel_size,
+        positions=(voxels[:, :3] + 0.5) * preprocessing.voxel_shape,
         labels=batch.labels.numpy(),
         colors=inputs.get("color"),
         normals=inputs.get("normal"),
