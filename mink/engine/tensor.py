@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -145,8 +145,8 @@ class SparseTensor:
 
         A number or a plain tensor meets the features of the rows that exist.
         """
-        if isinstance(other, SparseTensor):
-            first, second = align([self, other])
+        if isinstance(other, SparseTensor) or hasattr(type(other), "native"):
+            first, second = align([self, cast(SparseTensor, other)])
             if operation is operator.add:
                 operation = partial(elementwise.add, first.coordinates.backend)
             return first.with_features(operation(first.features, second.features))
@@ -240,8 +240,13 @@ def _check_list(tensors: Sequence[SparseTensor], action: str) -> None:
 
 
 def check_sparse(value: object) -> None:
-    if not isinstance(value, SparseTensor):
-        raise InputError(f"Got a {type(value).__name__}. Give a mink.SparseTensor(features, coordinates).")
+    if isinstance(value, SparseTensor):
+        return
+    if hasattr(type(value), "native"):
+        raise InputError(
+            "Got a MinkowskiEngine tensor. Give mink's own layers x.native, and take back x.adopt(output)."
+        )
+    raise InputError(f"Got a {type(value).__name__}. Give a mink.SparseTensor(features, coordinates).")
 
 
 def check_channels(tensor: SparseTensor, channels: int, user: str) -> None:

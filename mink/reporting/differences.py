@@ -8,7 +8,7 @@ from mink.storage import ADDED_KEYS
 # They change no result, so a run that is resumed or repeated may have other values.
 INCIDENTAL = (
     "output_dir", "resume", "plugins", "logger", "predictions", "data.workers", "data.cache_dir",
-    "trainer.log_every", "trainer.checkpoint_every", "trainer.validate_every", "trainer.profile",
+    "trainer.log_every", "trainer.checkpoint_every", "trainer.validate_every", "trainer.profile", "trainer.recompute",
 )  # fmt: skip
 
 

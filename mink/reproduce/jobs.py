@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from mink.errors import InputError
 from mink.reporting.differences import INCIDENTAL, differences, without
 from mink.reporting.run_folder import RESULT_FORMAT_VERSION, RunFolder
 from mink.reproduce.table import TIME_VIDEO
+from mink.storage import check_version
 
 # An evaluation's model counts by the job that trains it.
 _IGNORED = (*INCIDENTAL, "checkpoint", "datasets")
@@ -82,6 +84,8 @@ class Job:
                 return Status(State.CHANGED, f"{'; '.join(changes)}. {remedy}")
             if self._is_finished():
                 return Status(State.FINISHED)
+        except InputError as error:
+            return Status(State.CHANGED, str(error))
         except (ValueError, yaml.YAMLError, AttributeError):
             return Status(State.CHANGED, f"mink cannot read the files of {self.folder.path}. Remove it to run it anew.")
         if self.failure.exists():
@@ -100,8 +104,7 @@ class Job:
     def _is_finished(self) -> bool:
         if not self.result.exists():
             return False
-        if self.metrics().get("format_version") != RESULT_FORMAT_VERSION:
-            raise ValueError(self.result)
+        check_version(self.result, self.metrics().get("format_version"), RESULT_FORMAT_VERSION)
         if self.needs is None:
             return True
         # A score is outdated once its model has been trained again.

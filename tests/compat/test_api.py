@@ -274,7 +274,7 @@ def test_float_coordinates_round_down_with_a_warning(ME):
             "its coordinate_manager",
         ),
         (lambda ME: ME.SparseTensor(np.ones((1, 1)), torch.zeros(1, 3).int()), "a ndarray"),
-        (lambda ME: ME.MinkowskiConvolution(2, 2, 3), "dimension is -1"),
+        (lambda ME: ME.MinkowskiConvolution(2, 2, 3), "has no dimension. Give it one"),
         (lambda ME: ME.MinkowskiConvolution(2, 2, dimension=3), r"kernel_size is \[-1"),
         (lambda ME: ME.MinkowskiConvolution(2, 2, 3, dimension=3)(tensor(ME)), "2D and the layer 3D"),
         (lambda ME: ME.MinkowskiConvolution(3, 2, 3, dimension=2)(tensor(ME)), "needs 3 channels"),

@@ -3,6 +3,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import mink
 from mink.errors import InputError
 from tests.awkward_arrays import LAYOUTS
 
@@ -86,3 +87,18 @@ def test_features_are_copied_and_can_be_a_leaf_with_or_without_repeats(ME, rows)
     assert input.F.grad.all()
     assert features.all()
     assert not features.requires_grad
+
+
+@pytest.mark.parametrize(
+    ("mistake", "remedy"),
+    [
+        (lambda ME, x: mink.nn.ReLU()(x), r"x\.native"),
+        (lambda ME, x: x.native + x, r"x\.native"),
+        (lambda ME, x: x.adopt(x.F), "with_features"),
+        (lambda ME, x: ME.MinkowskiConvolution(1, 1, kernel_size=3), "dimension=3"),
+        (lambda ME, x: ME.SparseTensor(x.C, x.F), "features before them"),
+    ],
+)
+def test_a_porter_s_mistake_names_its_remedy(ME, mistake, remedy):
+    with pytest.raises(InputError, match=remedy):
+        mistake(ME, ME.SparseTensor(torch.rand(3, 1), torch.tensor(ROWS)))

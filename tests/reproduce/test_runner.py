@@ -88,12 +88,17 @@ def test_changed_settings_are_neither_finished_nor_overwritten(job, run):
 
 
 @pytest.mark.parametrize(
-    ("name", "content"), [("metrics.json", "{"), ("metrics.json", '{"format_version": 9}'), ("config.yaml", "")]
+    ("name", "content", "reason"),
+    [
+        ("metrics.json", "{", "cannot read"),
+        ("metrics.json", '{"format_version": 9}', "metrics.json has format version 9"),
+        ("config.yaml", "", "cannot read"),
+    ],
 )
-def test_a_damaged_result_does_not_count(job, run, name, content):
+def test_a_damaged_or_newer_result_does_not_count(job, run, name, content, reason):
     run(own := job("a"))
     (own.folder.path / name).write_text(content)
-    assert "cannot read" in own.status().reason
+    assert reason in own.status().reason
 
 
 def test_a_score_is_made_again_for_a_new_model(job, run):

@@ -41,6 +41,8 @@ class KernelGenerator(PartlyOffered):
         axis_types: Sequence[RegionType] | None = None,
         dimension: int = -1,
     ) -> None:
+        if dimension == -1:
+            raise InputError("The layer or kernel has no dimension. Give it one, such as dimension=3.")
         self.dimension = check_dimension(dimension)
         self.kernel_size = convert_to_int_list(kernel_size, dimension)
         self.kernel_stride = self.stride = list(per_axis(convert_to_int_list(stride, dimension), dimension, "stride"))

@@ -15,7 +15,7 @@ from mink.compat.minkowski.kernels import KernelGenerator, convert_to_int_list
 from mink.compat.minkowski.missing import PartlyOffered
 from mink.compat.minkowski.options import RegionType
 from mink.engine.arrays import as_tensor
-from mink.engine.axes import as_int32, as_rows
+from mink.engine.axes import MAX_DIMENSION, as_int32, as_rows
 from mink.engine.coordinates import Coordinates
 from mink.engine.kernels import Kernel
 from mink.engine.operators.windows import transposed_window, window
@@ -200,7 +200,12 @@ def pooling_kernel(generator: KernelGenerator) -> Kernel:
 def integer_rows(coordinates: Any) -> Tensor:
     """The old engine rounds float coordinates down, and programs rely on it."""
     rows = as_tensor(coordinates, "Coordinates")
-    if rows.is_floating_point() and rows.ndim == 2:
+    if rows.ndim != 2 or not 2 <= rows.shape[1] <= 1 + MAX_DIMENSION:
+        raise InputError(
+            f"The coordinates have shape {list(rows.shape)}. Give [N, 1 + D] with the batch index first and D at most "
+            f"{MAX_DIMENSION}. A SparseTensor takes its features before them."
+        )
+    if rows.is_floating_point():
         whole = torch.cat([grid_positions(part, 1.0, 0.0).floor() for part in (rows[:, :1], rows[:, 1:])], dim=1)
         if not torch.equal(whole, rows.double()):
             message = f"{rows.dtype} coordinates were rounded down. Give integers, or use a TensorField."

@@ -72,6 +72,10 @@ class SparseTensor(RowTensor):
 
     def adopt(self, output: mink.SparseTensor, key: CoordinateMapKey | None = None, name: str = "") -> SparseTensor:
         """A native result as a tensor of this one's manager, under `key` or else under one for its coordinates."""
+        if not isinstance(output, mink.SparseTensor):
+            raise InputError(
+                f"adopt got a {type(output).__name__}. Give a mink.SparseTensor, or use x.with_features(F)."
+            )
         key = key or self._manager.add(output.coordinates, name)
         return SparseTensor(output.features, coordinate_map_key=key, coordinate_manager=self._manager)
 
