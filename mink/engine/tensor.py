@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from mink.engine import elementwise
 from mink.engine.arrays import as_tensor
 from mink.engine.axes import PerAxis, join_items, with_batch_column
 from mink.engine.coordinates import Coordinates
+from mink.engine.remaking import Remake
 from mink.errors import InputError, check_number
 
 
@@ -142,8 +145,10 @@ class SparseTensor:
 
         A number or a plain tensor meets the features of the rows that exist.
         """
-        if isinstance(other, SparseTensor):
-            first, second = align([self, other])
+        if isinstance(other, SparseTensor) or hasattr(type(other), "native"):
+            first, second = align([self, cast(SparseTensor, other)])
+            if operation is operator.add:
+                operation = partial(elementwise.add, first.coordinates.backend)
             return first.with_features(operation(first.features, second.features))
         if isinstance(other, Tensor) and other.ndim:
             self._coordinates.check_space(self._coordinates.dimension, other.device, "the other operand")
@@ -163,6 +168,24 @@ class SparseTensor:
 
 
 Operand = SparseTensor | Tensor | float
+
+
+class Remakeable(SparseTensor):
+    """A convolution keeps its `remake` in place of its features. No user's code may see one: it might edit them."""
+
+    __slots__ = ("remake",)
+
+    def __init__(self, features: Tensor, coordinates: Coordinates, remake: Remake) -> None:
+        super().__init__(features, coordinates)
+        self.remake = remake
+
+    def release(self) -> None:
+        """Free the features after their last use, though callers still hold this tensor."""
+        del self._features
+
+
+def remake_of(tensor: SparseTensor) -> Remake:
+    return tensor.remake if isinstance(tensor, Remakeable) else Remake.keeping(tensor.features)
 
 
 def align(tensors: Sequence[SparseTensor]) -> list[SparseTensor]:
@@ -201,7 +224,12 @@ def cat(tensors: Sequence[SparseTensor]) -> SparseTensor:
                 f"Cannot concatenate {tensors[0]} and {tensor}: their rows differ. "
                 "Give the layer that makes one the other's coordinates as its target."
             )
-    return tensors[0].with_features(torch.cat([tensor.features for tensor in tensors], dim=1))
+    coordinates = tensors[0].coordinates
+    join = partial(elementwise.join, coordinates.backend)
+    features = join(*(tensor.features for tensor in tensors))
+    if any(isinstance(tensor, Remakeable) for tensor in tensors):
+        return Remakeable(features, coordinates, Remake.joining(join, list(map(remake_of, tensors))))
+    return SparseTensor(features, coordinates)
 
 
 def _check_list(tensors: Sequence[SparseTensor], action: str) -> None:
@@ -212,8 +240,13 @@ def _check_list(tensors: Sequence[SparseTensor], action: str) -> None:
 
 
 def check_sparse(value: object) -> None:
-    if not isinstance(value, SparseTensor):
-        raise InputError(f"Got a {type(value).__name__}. Give a mink.SparseTensor(features, coordinates).")
+    if isinstance(value, SparseTensor):
+        return
+    if hasattr(type(value), "native"):
+        raise InputError(
+            "Got a MinkowskiEngine tensor. Give mink's own layers x.native, and take back x.adopt(output)."
+        )
+    raise InputError(f"Got a {type(value).__name__}. Give a mink.SparseTensor(features, coordinates).")
 
 
 def check_channels(tensor: SparseTensor, channels: int, user: str) -> None:

@@ -1,5 +1,8 @@
 """Convolution with its normalisation, and the residual blocks made of that."""
 
+from itertools import pairwise
+from typing import TypeVar
+
 import torch
 from torch import nn
 
@@ -8,9 +11,13 @@ from mink.engine.backends.base import Epilogue, FusesNorm
 from mink.engine.coordinates import Coordinates
 from mink.engine.kernels import Kernel, as_kernel
 from mink.engine.operators.convolution import convolve_fused
-from mink.engine.tensor import SparseTensor, check_channels, check_sparse
-from mink.nn.convolution import Conv
+from mink.engine.tensor import Remakeable, SparseTensor, check_channels, check_sparse
+from mink.nn.convolution import Conv, ConvTranspose
+from mink.nn.hooks import has_hooks
 from mink.nn.normalization import BatchNorm, SyncBatchNorm
+from mink.nn.recomputing import recomputed
+
+Module = TypeVar("Module", bound=nn.Module)
 
 
 class ConvNorm(nn.Module):
@@ -28,20 +35,31 @@ class ConvNorm(nn.Module):
     def forward(
         self, input: SparseTensor, target: Coordinates | None = None, *, residual: SparseTensor | None = None
     ) -> SparseTensor:
+        return self._forward(input, target, residual, is_private=False)
+
+    def _forward(
+        self, input: SparseTensor, target: Coordinates | None, residual: SparseTensor | None, *, is_private: bool
+    ) -> SparseTensor:
         check_sparse(input)
         if self._can_fold():
             over = self.conv.window(input.coordinates, target)
             if residual is None or residual.coordinates == over.target:
                 return convolve_fused(input, self.conv.weight, self._epilogue(residual), self.conv.kernel, over)
         output = self.conv(input, target)
+        if residual is not None and isinstance(input, Remakeable):
+            # A block's last layer is the only reader of its input, and the output fits where that was.
+            input.release()
         backend, added = output.coordinates.backend, None if residual is None else residual.features
         if (
             isinstance(backend, FusesNorm)
             and self._has_plain_norm()
             and (residual is None or residual.coordinates == output.coordinates)
-            and self.norm.can_fuse(output.features, added)
+            and self.norm._can_fuse(output.features, added)
         ):
-            return output.with_features(self.norm.fused(output.features, added, backend, relu=self.relu))
+            features, remake = self.norm._fused(output.features, added, backend, relu=self.relu)
+            if is_private and remake:
+                return Remakeable(features, output.coordinates, remake)
+            return output.with_features(features)
         output = self.norm(output)
         if residual is not None:
             output = output + residual
@@ -49,17 +67,15 @@ class ConvNorm(nn.Module):
 
     def _can_fold(self) -> bool:
         return (
-            not torch.is_grad_enabled()
-            and type(self.conv).forward is Conv.forward
-            and not _has_hooks(self.conv)
+            type(self.conv).forward is Conv.forward
+            and not has_hooks(self.conv)
             and self._has_plain_norm()
-            and not self.norm.training
-            and self.norm.running_mean is not None
+            and self.norm._is_frozen()
         )
 
     def _has_plain_norm(self) -> bool:
         """A fused layer is not called, so one that was swapped or has hooks is never fused."""
-        return type(self.norm) in (BatchNorm, SyncBatchNorm) and not _has_hooks(self.norm)
+        return type(self.norm) in (BatchNorm, SyncBatchNorm) and not has_hooks(self.norm)
 
     def _epilogue(self, residual: SparseTensor | None) -> Epilogue:
         scale, shift = self.norm.folded()
@@ -74,14 +90,25 @@ class ConvNorm(nn.Module):
         return f"relu={self.relu}"
 
 
-def _has_hooks(layer: nn.Module) -> bool:
-    return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)
+def feed(layer: nn.Module, reader: nn.Module, input: SparseTensor, *target: Coordinates) -> SparseTensor:
+    """`layer(input, *target)`, for `reader` alone. Its convolutions can then make it again and need not keep it."""
+    if torch.is_grad_enabled() and type(layer) is ConvNorm and not has_hooks(layer) and _is_sealed(reader):
+        return layer._forward(input, target[0] if target else None, None, is_private=True)
+    return layer(input, *target)
+
+
+def _is_sealed(reader: nn.Module) -> bool:
+    """Whether no code but mink's own sees its input, and it does not hand that on."""
+    own = nn.Sequential, nn.ModuleList, BasicBlock, Bottleneck, ConvNorm, Conv, ConvTranspose, BatchNorm, SyncBatchNorm
+    layers = list(reader.modules())
+    return len(layers) > 1 and all(type(layer) in own and not has_hooks(layer) for layer in layers)
 
 
 class _Residual(nn.Module):
     """A few `layers`, the last of which adds the input: through a size-1 convolution if width or stride changes."""
 
     expansion: int
+    _recomputes = False
 
     def __init__(
         self,
@@ -109,11 +136,27 @@ class _Residual(nn.Module):
         raise NotImplementedError
 
     def forward(self, input: SparseTensor) -> SparseTensor:
-        *first_layers, last = self.layers
+        if self._recomputes and torch.is_grad_enabled():
+            return recomputed(self, self._forward, input)
+        return self._forward(input)
+
+    def _forward(self, input: SparseTensor) -> SparseTensor:
         output = input
-        for layer in first_layers:
-            output = layer(output)
-        return last(output, residual=input if self.shortcut is None else self.shortcut(input, output.coordinates))
+        for layer, reader in pairwise(self.layers):
+            output = feed(layer, reader, output)
+        residual = input if self.shortcut is None else self.shortcut(input, output.coordinates)
+        return self.layers[-1](output, residual=residual)
+
+
+def recompute_blocks(network: Module, enabled: bool = True) -> Module:
+    """Have the residual blocks in `network` keep only their input in training, and run again in the backward pass.
+
+    It takes less memory and more time. The results stay the same.
+    """
+    for block in network.modules():
+        if isinstance(block, _Residual):
+            block._recomputes = enabled
+    return network
 
 
 class BasicBlock(_Residual):

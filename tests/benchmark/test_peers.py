@@ -1,3 +1,4 @@
+import pickle
 from contextlib import nullcontext
 
 import pytest
@@ -8,10 +9,12 @@ from mink import models, nn
 from mink.benchmark.cases import Case
 from mink.benchmark.contenders import Mink
 from mink.benchmark.peers import Loaded, Minkowski, installed_peers, load_peer
-from mink.benchmark.processes import engine_processes
+from mink.benchmark.processes import _Worker, engine_processes
 from mink.benchmark.results import result_table, run_case
+from mink.benchmark.variants import variant_names
 from mink.compat.minkowski import MODULES
-from mink.errors import MinkWarning
+from mink.engine.backends.cpu import CpuBackend
+from mink.errors import BackendError, InputError, MinkWarning
 from tests.oracles import random_rows
 
 CPU = torch.device("cpu")
@@ -67,3 +70,28 @@ def test_peers_that_are_not_installed_get_one_warning(monkeypatch):
     monkeypatch.setattr("mink.benchmark.peers.find_spec", lambda package: package == "mink" or None)
     with pytest.warns(MinkWarning, match=r"not installed: spconv, ocnn\.$"):
         assert installed_peers(["spconv", "torchsparse", "mink.compat", "ocnn"], CPU) == ["mink.compat"]
+
+
+@pytest.mark.parametrize(
+    ("change", "threads", "dtype"), [("one_thread", 1, torch.float32), ("bfloat16", 2, torch.bfloat16)]
+)
+def test_a_variant_runs_with_its_change(change, threads, dtype):
+    (_, name), worker = variant_names([change, change], CPU), _Worker()
+    worker.start(name, "cpu", CPU, 2)
+    worker.warm_up(pickle.dumps(Case("", rows_of(3), nn.Conv(4, 4, 3))))
+    assert (torch.get_num_threads(), worker.job.result.dtype) == (threads, dtype)
+
+
+def test_a_variant_s_wrong_answer_is_not_timed(monkeypatch):
+    def wrong_in_bfloat16(*arguments, original=CpuBackend.convolve):
+        output = original(*arguments)
+        return 2 * output if output.dtype == torch.bfloat16 else output
+
+    monkeypatch.setattr(CpuBackend, "convolve", wrong_in_bfloat16)
+    with pytest.raises(BackendError, match="differs from the reference"):
+        run_case(Case("", rows_of(3), nn.Conv(4, 4, 3)), "cpu", dict.fromkeys(variant_names(["bfloat16"], CPU)), 1)
+
+
+def test_an_unknown_variant_gets_a_suggestion():
+    with pytest.raises(InputError, match="one_thread"):
+        variant_names(["one-thread"], CPU)

@@ -1,6 +1,6 @@
 """MinkowskiEngine's interface, on that engine or on `mink.compat`."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,25 @@ class Minkowski(Peer):
             box = layer.kernel.view(*reversed(sizes), conv.in_channels, conv.out_channels)
             box[tuple(places.flip(1).T)] = conv.weight.cpu()
         return layer
+
+    def head(self, conv: Conv) -> nn.Module:
+        layer = self.conv(conv, 0)
+        layer.bias = nn.Parameter(cast(Tensor, conv.bias).detach().clone()[None])
+        return layer
+
+    def norm(self, channels: int) -> tuple[nn.Module, nn.BatchNorm1d]:
+        layer = self.library.MinkowskiBatchNorm(channels)
+        return layer, layer.bn
+
+    def relu(self) -> nn.Module:
+        return self.library.MinkowskiReLU(inplace=True)
+
+    def add(self, output: Any, residual: Any) -> Any:
+        output += residual
+        return output
+
+    def cat(self, first: Any, second: Any) -> Any:
+        return self.library.cat(first, second)
 
     def tensor(self, features: Tensor) -> Any:
         return self.library.SparseTensor(features, self.rows)
