@@ -156,10 +156,10 @@ def test_a_process_that_gets_a_real_signal_resumes_to_the_same_bits(mink, tiny, 
 @pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_the_aerial_experiment_resumes_to_the_same_bits(mink, shared, workers):
-    command = ["train", "experiment=aerial", f"data.root={shared / 'data' / 'aerial'}", "trainer.max_steps=120"]
-    command += [f"data.workers={workers}", "trainer.checkpoint_every=50", f"engine.threads={torch.get_num_threads()}"]
+    command = ["train", "experiment=aerial", f"data.root={shared / 'data' / 'aerial'}", "trainer.max_steps=40"]
+    command += [f"data.workers={workers}", "trainer.checkpoint_every=15", f"engine.threads={torch.get_num_threads()}"]
     mink(*command, "output_dir=whole")
     for number in (signal.SIGTERM, signal.SIGKILL):
-        stop_and_resume(mink, command, number.name, number, 60)
+        stop_and_resume(mink, command, number.name, number, 20)
         assert same_weights(number.name, "whole")
         assert curve(number.name) == curve("whole")

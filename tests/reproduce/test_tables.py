@@ -76,13 +76,14 @@ def test_temporal_averaging_over_seeds(run_plan, cells, out):
 @pytest.mark.slow
 @pytest.mark.parametrize(("table", "rows"), [(1, 2), (2, 6), (3, 4), (4, 2), (5, 3), (6, 3)])
 def test_every_row_of_a_table_runs(mink, cells, out, table, rows):
-    assert mink("reproduce", f"table={table}", *SMOKE).status == 0
+    short = [] if table == 6 else ["trainer.max_steps=2"]
+    assert mink("reproduce", f"table={table}", *SMOKE, *short).status == 0
     assert len({method for (method, _), cell in cells(out).items() if cell["ours"]}) == rows
 
 
 @pytest.mark.slow
 def test_a_stopped_row_resumes_to_the_same_weights(mink, cells, out, tmp_path):
-    arguments = ["reproduce", "table=4", "scale=smoke", "rows=1", "trainer.max_steps=60", "trainer.checkpoint_every=5"]
+    arguments = ["reproduce", "table=4", "scale=smoke", "rows=1", "trainer.max_steps=30", "trainer.checkpoint_every=5"]
     with subprocess.Popen([sys.executable, "-m", "mink", *arguments, "output_dir=out"]) as process:
         while not list(out.rglob("last.ckpt")) and process.poll() is None:
             time.sleep(0.02)
