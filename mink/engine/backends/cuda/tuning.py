@@ -29,7 +29,7 @@ def convolve_options(architecture: int, dtype: torch.dtype, padded_in: int, padd
         # The largest power of two that divides the channels, so that this axis needs no mask.
         "BLOCK_IN": min(padded_in & -padded_in, deepest),
         "BLOCK_OUT": block_out,
-        "num_warps": 8 if block_out == 128 or not on_tensor_cores else 4,
+        "num_warps": 8 if block_out >= (128 if on_tensor_cores else 64) else 4,
         # The rows depend on a loaded index, which halves the depth: five stages fetch two steps ahead.
         "num_stages": 5,
     }
