@@ -149,8 +149,10 @@ class Tiling:
         try:
             tiles = Tiles.plan(self._voxels(positions, origin), costs, **limits)  # type: ignore[arg-type]
         except TooDenseError as error:
+            # Rounded up, so that this much is enough.
+            needed_gb = math.ceil(error.needed / 1e7) / 100
             raise InputError(
-                f"{scene.name}: even the smallest tile needs about {error.needed / 1e9:.2g} GB with a margin of "
+                f"{scene.name}: even the smallest tile needs about {needed_gb:g} GB with a margin of "
                 f"{self.margin} voxels, and memory_gb is {self.memory_gb:g}. Raise it, or lower margin_voxels."
             ) from None
         for number, (points, chunk) in enumerate(seen):
