@@ -20,7 +20,7 @@ std::vector<std::string> supported_instruction_sets();
 // Throws unless this CPU has it.
 void require_instruction_set(const std::string& name);
 
-// Whether `with_bfloat16` takes it. On the others, widening to float first is faster.
+// Whether `with_bfloat16` takes it. For the others, callers widen to float.
 bool multiplies_bfloat16(const std::string& name);
 
 // kBytes is a vector's size. A block of sums takes kSums registers and is at most kMaxVectors wide, which leaves

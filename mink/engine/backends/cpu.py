@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -104,11 +104,9 @@ class CpuBackend(Backend[Any, NativePlan], FusesNorm, HasMemory):
             features = features.clone(memory_format=torch.contiguous_format)
         output = arena.empty((plan.target_rows, weight.shape[2]), torch.bfloat16)
         operands = features.view(torch.float32), weight.detach().view(torch.int16)
-        scale, shift, _, relu = _steps(replace(epilogue, residual=None), torch.float32)
         residual = None if epilogue.residual is None else _plain(epilogue.residual, torch.bfloat16).view(torch.int16)
-        native().convolve(
-            plan.pairs, *operands, scale, shift, residual, relu, output.view(torch.int16), self._machine()
-        )
+        steps = _plain(epilogue.scale, torch.float32), _plain(epilogue.shift, torch.float32), residual, epilogue.relu
+        native().convolve(plan.pairs, *operands, *steps, output.view(torch.int16), self._machine())
         return output
 
     def weight_gradient(self, plan: NativePlan, features: Tensor, gradient: Tensor) -> Tensor:
