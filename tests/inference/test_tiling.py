@@ -300,6 +300,20 @@ def test_tiles_own_each_voxel_once_see_its_halo_and_fit_the_budget(seed, stride,
     assert sum(map(len, cells)) == len(set().union(*cells))
 
 
+@pytest.mark.parametrize(
+    ("width", "depth", "budget", "halo"), [(240, 240, 21_000, 20), (600, 60, 9500, 20), (360, 240, 20_500, 10)]
+)
+def test_even_ground_is_cut_with_no_more_work_than_by_the_best_grid(width, depth, budget, halo):
+    voxels = np.indices((width, depth, 1)).reshape(3, -1).astype(float)
+    tiles = TilePlan.plan(voxels, np.ones(width * depth), budget=budget, stride=1, halo=halo)
+    works = {
+        (x, y): (width + 2 * halo * (x - 1)) * (depth + 2 * halo * (y - 1)) for x, y in np.ndindex(12, 12) if x * y
+    }
+    least = min(work for (x, y), work in works.items() if work <= budget * x * y)
+    assert tiles.peak <= budget
+    assert sum(len(rows) for _, rows, _ in tiles.assign(voxels)) <= least
+
+
 def test_the_density_estimate_counts_voxels_that_many_chunks_share():
     chunks = [hills(100, 100_000, seed) for seed in range(3)]
     density = DensityEstimate.of(chunks, voxel_size=0.5, weight=10)

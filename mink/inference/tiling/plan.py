@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -11,6 +10,8 @@ import numpy as np
 from mink.data import Sample
 
 _ODD_NUMBERS = (0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0xD6E8FEB86659FD93)
+# Bounds the search for a grid, since one stray point can make a box millions of tiles wide.
+_MOST_PARTS_PER_BUDGET = 16
 
 
 @dataclass(frozen=True)
@@ -103,14 +104,13 @@ class TilePlan:
         def cut(rows: np.ndarray, in_core: np.ndarray) -> Cut | None:
             if not in_core.any():
                 return None
-            needed, core = costs[rows].sum(), voxels[:, rows[in_core]]
+            needed, seen, core = costs[rows].sum(), voxels[:, rows], voxels[:, rows[in_core]]
             low, high = core.min(axis=1) // stride * stride, (core.max(axis=1) // stride + 1) * stride
-            axis = int((high - low).argmax())
-            if needed <= budget or high[axis] - low[axis] < 2 * thinnest:
+            if needed <= budget or (high - low).max() < 2 * thinnest:
                 tile_costs.append(needed)
                 return None
-            parts = math.ceil(needed / budget)
-            even = np.quantile(core[axis], parts // 2 / parts, weights=costs[rows[in_core]], method="inverted_cdf")
+            axis, share = _first_cut(needed / budget, np.ptp(seen, axis=1) + 1, (high - low) // thinnest, halo)
+            even = np.quantile(seen[axis], share, weights=costs[rows], method="inverted_cdf")
             at = int(np.clip(round(even / stride) * stride, low[axis] + thinnest, high[axis] - thinnest))
             return Cut(axis, at, *(cut(*side) for side in _sides(voxels[axis], rows, in_core, at, halo)))
 
@@ -134,6 +134,32 @@ class TilePlan:
             else:
                 below, above = _sides(voxels[cut.axis], rows, in_core, cut.at, self.halo)
                 waiting += [(f"{name}1", cut.above, *above), (f"{name}0", cut.below, *below)]
+
+
+def _first_cut(budgets: float, widths: np.ndarray, most_parts: np.ndarray, halo: int) -> tuple[int, float]:
+    """The axis of a box's next cut, and the share of the box's cost that lies below it.
+
+    It is the middle cut of the grid that would repeat the least work in its halos, if the cost lay evenly in the box.
+
+    Args:
+        budgets: The box's cost, as a multiple of what a tile may cost.
+        widths: `[3]`, its sides, with the halo that it has from earlier cuts.
+        most_parts: `[3]`, how often each side can be divided.
+        halo: Each cut adds it to both sides.
+    """
+    axes = np.lexsort((widths, most_parts))[:0:-1]
+    first, second = overlaps = np.minimum(2 * halo / widths[axes], 1)
+    # One of n parts along an axis sees overlap + (1 - overlap) / n of it.
+    along = np.arange(1, min(most_parts[axes[0]], _MOST_PARTS_PER_BUDGET * budgets) + 1)
+    strips = first + (1 - first) / along
+    across = np.ceil((1 - second) / (1 / (budgets * strips) - second).clip(min=1e-12)).clip(min=1)
+    fits = (budgets * strips * second <= 1) & (across <= max(1, most_parts[axes[1]]))
+    if not fits.any():
+        return int(axes[0]), 0.5
+    best = np.where(fits, along * strips * (across * second + 1 - second), np.inf).argmin()
+    which = int(across[best] > along[best])
+    parts, overlap = (along[best], across[best])[which], overlaps[which]
+    return int(axes[which]), parts // 2 / parts * (1 - overlap) + overlap / 2
 
 
 def _sides(
