@@ -1,19 +1,23 @@
-"""How many cores this process may use, how its threads wait, and working ahead in a second thread."""
+"""How many cores this process may use, how its threads wait, and working ahead in further threads."""
 
 import math
 import os
 import sys
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
 Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 # Long enough to bridge the gap between two kernels. GNU OpenMP's default of 300,000 holds a core for milliseconds,
 # which on a busy machine is the core that the awaited thread needs.
 _SPIN_ROUNDS = 2000
+# Each item under way takes memory, and one thread must still fetch the items and take the results.
+_MOST_UNDER_WAY = 4
 
 
 def available_cores() -> int:
@@ -67,3 +71,18 @@ def one_ahead(items: Iterable[Item], *, threads: int) -> Iterator[Iterator[Item]
 
     with ThreadPoolExecutor(1, "mink-ahead") as pool:
         yield ready()
+
+
+def in_threads(function: Callable[[Item], Result], items: Iterable[Item], *, threads: int) -> Iterator[Result]:
+    """`map`, with several items under way at a time. The results keep their order, and an error waits for its turn."""
+    if (workers := min(threads, _MOST_UNDER_WAY)) < 2:
+        yield from map(function, items)
+        return
+    with ThreadPoolExecutor(workers, "mink-map") as pool:
+        under_way = deque[Future[Result]]()
+        for item in items:
+            under_way.append(pool.submit(function, item))
+            if len(under_way) > workers:
+                yield under_way.popleft().result()
+        while under_way:
+            yield under_way.popleft().result()

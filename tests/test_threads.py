@@ -10,7 +10,7 @@ import torch
 from mink import threads
 from mink.experiment import settings
 from mink.experiment.process_state import preserved_process_state
-from mink.threads import cpu_quota, one_ahead
+from mink.threads import cpu_quota, in_threads, one_ahead
 from tests.runs import run
 
 V1 = {"cpu,cpuacct/cpu.cfs_period_us": "100000\n"}
@@ -71,3 +71,28 @@ def test_the_next_item_is_made_meanwhile_and_no_used_one_is_kept():
         assert first() is None
     assert not made[2].is_set()
     assert not any(thread.name.startswith("mink-ahead") for thread in threading.enumerate())
+
+
+@pytest.mark.parametrize("count", [1, 2, 64])
+def test_mapped_results_come_in_order_and_an_error_at_its_turn(count):
+    found = []
+    with pytest.raises(ZeroDivisionError):
+        found.extend(in_threads(lambda number: 60 // number, [*range(6, 0, -1), 0, 1], threads=count))
+    assert found == [10, 12, 15, 20, 30, 60]
+    assert not any(thread.name.startswith("mink-map") for thread in threading.enumerate())
+
+
+def test_items_are_mapped_at_the_same_time_and_few_are_taken_ahead():
+    both, items = threading.Barrier(2, timeout=60), iter(range(100))
+    results = in_threads(lambda number: both.wait() if number < 2 else number, items, threads=2)
+    assert {next(results), next(results)} == {0, 1}
+    results.close()
+    assert next(items) == 4
+
+
+def test_a_command_leaves_the_garbage_collector_on_and_spares_it_the_imports():
+    program = (
+        "import atexit, gc, sys, mink.cli; sys.argv = ['mink', 'score', 'prediction=none.laz', 'reference=none.laz'];"
+        "atexit.register(lambda: print(gc.isenabled(), gc.get_freeze_count() > len(gc.get_objects()))); mink.cli.main()"
+    )
+    assert run(sys.executable, "-c", program).stdout.split()[-2:] == ["True", "True"]

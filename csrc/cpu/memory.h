@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 #ifdef __linux__
 #include <sys/mman.h>
@@ -38,6 +39,16 @@ void prefer_huge_pages([[maybe_unused]] T* data, [[maybe_unused]] int64_t count)
   const uintptr_t end = reinterpret_cast<uintptr_t>(data + count) / page * page;
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
+}
+
+// `count` zeros, on huge pages if they are many.
+template <class T>
+std::vector<T> large_vector(int64_t count) {
+  std::vector<T> values;
+  values.reserve(count);
+  prefer_huge_pages(values.data(), count);
+  values.resize(count);
+  return values;
 }
 
 template <class T>

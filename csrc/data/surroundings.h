@@ -151,7 +151,7 @@ class Neighbourhoods {
   Neighbourhoods(Matrix<const int32_t> voxels, const std::vector<Moments>& own)
       : own_(own),
         numbers_(2 * voxels.rows),
-        filter_(std::bit_ceil<uint64_t>(24 * voxels.rows) + kRun),
+        filter_(large_vector<uint8_t>(std::bit_ceil<uint64_t>(24 * voxels.rows) + kRun)),
         shift_(64 - std::countr_zero(filter_.size() - kRun)) {
     const auto cell = [&](int64_t voxel) {
       const int32_t* row = voxels.row(voxel);
@@ -213,7 +213,7 @@ class Neighbourhoods {
 inline bool local_shapes(Points grid, Matrix<const int32_t> voxels, const int64_t* inverse, const Vector sides,
                          double thinnest, double* spreads, double* normals, int threads) {
   if (voxels.rows == 0) return true;
-  std::vector<Moments> own(voxels.rows);
+  std::vector<Moments> own = large_vector<Moments>(voxels.rows);
   for (int64_t i = 0; i < grid.rows; ++i) {
     const double* point = grid.row(i);
     const int32_t* corner = voxels.row(inverse[i]);

@@ -95,7 +95,7 @@ class CellNumbers {
   }
 
   void rehash(uint64_t slots) {
-    slots_.assign(slots, 0);
+    slots_ = large_vector<uint32_t>(slots);
     shift_ = 64 - std::countr_zero(slots), mask_ = slots - 1;
     for (int32_t number = 0; number < size(); ++number) {
       slots_[place_of(keys_[number])] = tag(keys_[number]) | (number + 1);
@@ -198,25 +198,35 @@ inline int64_t voxelize(Points points, const int32_t* frames, const int64_t* lab
   return numbers.size();
 }
 
+// Calls `visit(row, column)` for each entry. Rows are too short for an inner loop, and whole columns too long for the
+// cache, so it goes down each column of a block of rows.
+template <class T, class Visit>
+void by_columns(Matrix<T> matrix, Visit visit) {
+  constexpr int64_t kBlock = 256;
+  for (int64_t first = 0; first < matrix.rows; first += kBlock) {
+    const int64_t end = std::min(first + kBlock, matrix.rows);
+    for (int64_t column = 0; column < matrix.columns; ++column) {
+      for (int64_t row = first; row < end; ++row) visit(row, column);
+    }
+  }
+}
+
 // Averages the rows of `values` that `inverse` puts in each voxel. They are added in the order of the points.
 template <class T>
 void voxel_means(Matrix<const T> values, const int64_t* inverse, Matrix<double> means) {
-  std::vector<double> counts(means.rows);
+  std::vector<double> counts = large_vector<double>(means.rows);
   for (int64_t i = 0; i < values.rows; ++i) counts[inverse[i]] += 1;
   std::fill_n(means.data, means.size(), 0.0);
-  for (int64_t column = 0; column < values.columns; ++column) {
-    for (int64_t i = 0; i < values.rows; ++i) means.row(inverse[i])[column] += values.row(i)[column];
-    for (int64_t voxel = 0; voxel < means.rows; ++voxel) means.row(voxel)[column] /= counts[voxel];
-  }
+  by_columns(values, [&](int64_t i, int64_t column) { means.row(inverse[i])[column] += values.row(i)[column]; });
+  by_columns(means, [&](int64_t voxel, int64_t column) { means.row(voxel)[column] /= counts[voxel]; });
 }
 
 // Writes (values - mean) / std, with a mean and a deviation for each column, to some columns of `output`.
 template <class T>
 void standardize(Matrix<const T> values, const double* means, const double* stds, Matrix<float> output, int64_t first) {
-  for (int64_t column = 0; column < values.columns; ++column) {
-    const double mean = means[column], std = stds[column];
-    for (int64_t i = 0; i < values.rows; ++i) output.row(i)[first + column] = (values.row(i)[column] - mean) / std;
-  }
+  by_columns(values, [&](int64_t i, int64_t column) {
+    output.row(i)[first + column] = (values.row(i)[column] - means[column]) / stds[column];
+  });
 }
 
 // The stable order of rows (batch index, x, y, z, ...) by x / 16, y / 16, x, y and z, found with a radix sort.

@@ -4,6 +4,7 @@ A command is a module of this package with a function `run(settings)`, whose ann
 is imported only once the config has been composed, so a mistyped key does not wait for torch.
 """
 
+import gc
 import logging
 import os
 import re
@@ -16,6 +17,7 @@ from contextvars import ContextVar
 from importlib import import_module
 from itertools import count
 from pathlib import Path
+from types import ModuleType
 from typing import Any, cast, get_type_hints
 
 import hydra
@@ -59,7 +61,7 @@ def launch(command: str, arguments: Sequence[str], **options: Any) -> None:
         """A sweeper such as Optuna's takes the result as its objective."""
         try:
             with _full_error(full_error), in_terminal():
-                result = _run(command, config, **options)
+                result = _run(command, config, load=_import_for_good, **options)
                 return getattr(getattr(result, "scores", result), "miou", None)
         except Interrupted:
             # An exit ends a sweep too, and leaves a launcher's job with no result, as one that may be requeued must be.
@@ -117,10 +119,25 @@ def plain(config: DictConfig) -> dict[str, Any]:
     return values
 
 
-def _run(command: str, config: DictConfig, **options: Any) -> Any:
+def _import_for_good(name: str) -> ModuleType:
+    """Import a command's module, and keep the garbage collector from searching torch's objects again and again.
+
+    They live as long as the process does, and those searches are a quarter of the time of a short command.
+    """
+    if "torch" in sys.modules or not gc.isenabled():
+        return import_module(name)
+    gc.disable()
+    try:
+        return import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _run(command: str, config: DictConfig, load: Callable[[str], ModuleType] = import_module, **options: Any) -> Any:
     values = plain(config)
     check_keys(command, values)
-    run = import_module(f"mink.cli.{command}").run
+    run = load(f"mink.cli.{command}").run
     schema = get_type_hints(run)["settings"]
     check_lists(schema, values)
     settings = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), _escaped(values)))

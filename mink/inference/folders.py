@@ -13,7 +13,7 @@ import numpy as np
 
 from mink.data import Dataset, Sample, Scene, read_scan
 from mink.data.datasets.semantickitti import sweep_pose
-from mink.data.readers import LasChunks, ScanFile
+from mink.data.readers import ScanFile
 from mink.data.split import Split
 from mink.data.writers import Fields
 from mink.errors import InputError, MinkWarning
@@ -128,7 +128,7 @@ def _survey(predictor: Predictor, scans: list[Path], wanted: dict[Path, Path], t
     labeller = predictor.labeller
 
     def read(scan: Path, folder: Path) -> Iterator[Sample]:
-        return labeller.read_las(LasChunks(scan, labeller.tiling.chunk_points), labeller.factors(scan), folder).chunks()
+        return labeller.read_las(labeller.open_las(scan), labeller.factors(scan), folder).chunks()
 
     halo = predictor.tiling.halo * predictor.model.preprocessing.voxel_size
     with scratch_beside(target / "borders") as scratch:

@@ -96,10 +96,10 @@ class LasChunks:
         self._wanted = [place for place, name in enumerate(self._names) if name in names]
 
     def first(self) -> Sample:
-        """The first point, which shows what fields there are."""
+        """The first point, which shows all the fields that the file has."""
         with reading(self.path):
             records = next(_read_records(self.path, self.header, 1))
-        return to_sample(self._columns(records), name=str(self.path))
+        return to_sample(self._columns(records, list(range(len(self._names)))), name=str(self.path))
 
     def unpack(self, scratch: Path | None) -> Iterator[int]:
         """Decompress into the folder `scratch`, or else into memory, for later passes. Yields the points so far."""

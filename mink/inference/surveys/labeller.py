@@ -80,7 +80,7 @@ class Labeller:
                 stacklevel=2,
             )
         try:
-            scan = LasChunks(source, self.tiling.chunk_points) if in_chunks else ScanFile.read(source, columns=columns)
+            scan = self.open_las(source) if in_chunks else ScanFile.read(source, columns=columns)
         except EmptyScanError:
             _pass_on_empty(source, target)
             return 0
@@ -93,6 +93,12 @@ class Labeller:
         declared = Units.of_files([source] if source else [])
         return conversion(declared, self.units, self.model.preprocessing.unit, str(source))
 
+    def open_las(self, source: Path) -> LasChunks:
+        """A LAS file in chunks that fit the budget, with only the fields that the model reads."""
+        chunks = LasChunks(source, self.tiling.chunk_points)
+        chunks.keep_only(ScanInputs.fields_read(self.model.preprocessing))
+        return chunks
+
     def read_las(self, chunks: LasChunks, factors: np.ndarray, scratch: Path | None) -> ScanInputs:
         """The network's input from a LAS file, which waits in the new folder `scratch`, or else in memory."""
         preprocessing = self.model.preprocessing
@@ -102,7 +108,6 @@ class Labeller:
                 self.tiling.progress("Reading", number * chunks.points, chunks.header.point_count)
                 yield chunk
 
-        chunks.keep_only(ScanInputs.fields_read(preprocessing))
         with one_ahead(chunks, threads=torch.get_num_threads()) as samples:
             return ScanInputs(str(chunks.path), reported(samples), factors, preprocessing, self.coder.rules, scratch)
 
@@ -167,7 +172,6 @@ class Labeller:
                 on_result(result)
                 yield records, result.codes, result.confidence, result.heights
 
-        chunks.keep_only(ScanInputs.fields_read(self.model.preprocessing))
         waiting_bytes = points * (chunks.header.point_bytes + _INPUT_BYTES)
         stays_in_memory = waiting_bytes <= _WAITING_SHARE * 1e9 * self.tiling.memory_gb
         # Beside the output and not in the temporary folder, which is often small or in memory.

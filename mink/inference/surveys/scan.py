@@ -21,6 +21,7 @@ from mink.inference.surveys.ground import GroundSurface
 from mink.inference.surveys.noise import NoiseMap
 from mink.inference.surveys.rules import Coder, LabelRules
 from mink.inference.tiling.spill import ChunkedScene, SpillFiles, as_records, as_sample
+from mink.threads import in_threads
 
 # The side of the ground surface's cells, in voxels.
 _GROUND_CELL = 2
@@ -126,7 +127,9 @@ class ScanInputs:
     def labelled(self, logits: Iterable[np.ndarray], coder: Coder, *, with_heights: bool) -> Iterator[Labelled]:
         """The result for each of the scan's own chunks, from the `logits` of `scene`, which are read twice."""
         ground = self._ground(logits, coder.ground()) if with_heights or coder.splits_by_height else None
-        for chunk, own in zip(self.chunks(), _cut(logits, self.lengths), strict=True):
+
+        def label(with_logits: tuple[Sample, np.ndarray]) -> Labelled:
+            chunk, own = with_logits
             check_finite(own)
             # Classes come first, since torch reduces a few long rows many times faster than many short ones.
             probabilities, labels = torch.from_numpy(own).T.contiguous().softmax(dim=0), own.argmax(axis=1)
@@ -138,7 +141,10 @@ class ScanInputs:
             is_predicted = chunk.extras[_FIXED] == _FREE
             codes = np.where(is_predicted, coder(labels, confidence, heights), chunk.extras[_FIXED])
             heights = (heights / self._factors[2]).astype(np.float32) if with_heights and heights is not None else None
-            yield Labelled(chunk.positions / self._factors, own, codes, confidence, heights, is_predicted)
+            return Labelled(chunk.positions / self._factors, own, codes, confidence, heights, is_predicted)
+
+        chunks = zip(self.chunks(), _cut(logits, self.lengths), strict=True)
+        yield from in_threads(label, chunks, threads=min(torch.get_num_threads(), len(self.lengths)))
 
     def _ground(self, logits: Iterable[np.ndarray], label: int) -> GroundSurface:
         surface = GroundSurface(_GROUND_CELL * self._preprocessing.voxel_size)

@@ -32,7 +32,7 @@ from mink.inference.tta import View, Views
 from mink.models import Traits, traits_of
 from mink.progress import Progress
 from mink.storage import scratch_beside
-from mink.threads import one_ahead
+from mink.threads import in_threads, one_ahead
 
 logger = logging.getLogger(__name__)
 
@@ -312,13 +312,20 @@ class Tiling:
         self, scene: ChunkedScene, view: View, pivot: np.ndarray, plan: TilePlan, origin: np.ndarray, tiles: SpillFiles
     ) -> None:
         """Append each point to every tile whose core or halo holds it."""
-        for points, chunk in self._chunks(scene, view, pivot, "Cutting"):
-            records = as_records(point=points, **chunk.arrays())
+
+        def divide(numbered: tuple[np.ndarray, Sample]) -> list[tuple[str, np.ndarray]]:
+            points, chunk = numbered
+            records, parts = as_records(point=points, **chunk.arrays()), []
             for name, rows, in_core in plan.assign(self._voxels(chunk.positions, origin)):
                 part = records.take(rows)
                 part["point"][~in_core] = _IN_HALO
                 if chunk.labels is not None:
                     part["labels"][~in_core] = IGNORE_LABEL
+                parts.append((name, part))
+            return parts
+
+        for parts in in_threads(divide, self._chunks(scene, view, pivot, "Cutting"), threads=torch.get_num_threads()):
+            for name, part in parts:
                 tiles.append(name, part)
 
     def _voxels(self, positions: np.ndarray, origin: np.ndarray) -> np.ndarray:
