@@ -141,10 +141,8 @@ class Split:
             self._factors[number] = conversion(declared, self._units, self.preprocessing.unit, scene.name)
         return self._factors[number]
 
-    def groups(self, window: Window | None, *, scoring: bool) -> list[FrameGroup]:
-        """The scenes that make up each sample. For `scoring` each scene counts once; in training, windows overlap."""
-        if window is None:
-            return [FrameGroup((number,)) for number in range(len(self))]
+    def sequences(self, window: Window) -> list[list[int]]:
+        """The scenes of each sequence, after checking that they can make windows like this."""
         sequences: dict[str | int, list[int]] = {}
         for number, scene in enumerate(self.listed):
             if scene.sequence is None and window.frames > 1:
@@ -156,7 +154,14 @@ class Split:
         for sequence in sequences.values():
             # Missing poses are found now, and not after hours.
             self._pose(sequence[0]), self._pose(sequence[-1])
-        groups = [group for own in sequences.values() for group in (window.tiling if scoring else window.sliding)(own)]
+        return list(sequences.values())
+
+    def groups(self, window: Window | None, *, scoring: bool) -> list[FrameGroup]:
+        """The scenes that make up each sample. For `scoring` each scene counts once; in training, windows overlap."""
+        if window is None:
+            return [FrameGroup((number,)) for number in range(len(self))]
+        divide = window.tiling if scoring else window.sliding
+        groups = [group for sequence in self.sequences(window) for group in divide(sequence)]
         if (longest := max(len(group.scenes) for group in groups)) < window.frames:
             warnings.warn(
                 f"No sequence of {self.split} is long enough for {window.frames} frames that are {window.spacing} "

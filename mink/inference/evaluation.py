@@ -216,13 +216,11 @@ class Evaluation:
         return replace(tiling, may_exceed_budget=True)
 
     def _results(self, protocol: dict[str, Any], tiling: Tiling, scenes: Split, share: slice) -> Iterator[SceneLogits]:
-        # Also for a stream, since this refuses scenes that are not frames or have no poses.
-        groups = scenes.groups(self.average or tiling.model.preprocessing.window, scoring=True)
         if protocol["name"] == "streaming":
             yield from _streamed(tiling, scenes, share)
             return
         run = self._scene if protocol["name"] == "scenes" else self._window
-        for group in groups[share]:
+        for group in scenes.groups(self.average or tiling.model.preprocessing.window, scoring=True)[share]:
             yield from run(tiling, scenes, group)
 
     def _scene(self, tiling: Tiling, scenes: Split, group: FrameGroup) -> Iterator[SceneLogits]:
@@ -254,16 +252,15 @@ class Evaluation:
 
 def _streamed(tiling: Tiling, scenes: Split, share: slice) -> Iterator[SceneLogits]:
     """Ranks take whole sequences. Each test-time view is a stream of its own, transformed about the sensor."""
-    sequences: dict[str | int, list[int]] = {}
-    for number, scene in enumerate(scenes.listed):
-        sequences.setdefault(number if scene.sequence is None else scene.sequence, []).append(number)
+    assert tiling.model.preprocessing.window is not None
+    sequences = scenes.sequences(tiling.model.preprocessing.window)
     if (precision := tiling.precision) == AUTO:
         precision = tiling.precision_for(tiling.model._voxelized(scenes[0]))
     predictor = StreamingPredictor(tiling.model, backend=tiling.backend, precision=precision)
     views = tiling.views
     # The copies share one network, and `reset` gives each a history of its own.
     streams = [(view, copy(predictor), tiling.on_batch if at == views.plain else None) for at, view in enumerate(views)]
-    for sequence in list(sequences.values())[share]:
+    for sequence in sequences[share]:
         for _, stream, _ in streams:
             stream.reset()
         for number in sequence:

@@ -106,6 +106,12 @@ def test_each_view_of_a_stream_keeps_its_frames_aligned():
     np.testing.assert_allclose(np.exp(logits[:, 1]), 1 / (1 + np.exp([-2, 2])), rtol=1e-5)
 
 
+def test_a_stream_that_is_shorter_than_a_training_window_gets_no_warning(recwarn):
+    model = replace(threshold(Window(5, 2)), network=Conv(1, 2, Kernel([(0, 0, 0, 0), (0, 0, 0, -1)])))
+    assert len(list(Evaluation().logits(model, scenes(model, [frame([0], [1])] * 3)))) == 3
+    assert not recwarn
+
+
 def test_a_4d_network_is_not_averaged():
     model = threshold(Window(2))
     with pytest.raises(InputError, match="for 3D networks"):
