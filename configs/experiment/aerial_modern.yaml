@@ -1,5 +1,5 @@
 # @package _global_
-# `aerial` with ingredients chosen on tiles held out from train/. docs/recipes.md says what each gave.
+# `aerial` with ingredients chosen on tiles held out from train/. docs/recipes.md says which matter.
 defaults:
   - aerial
   - override /loss: cross_entropy_lovasz

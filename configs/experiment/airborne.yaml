@@ -1,5 +1,5 @@
 # @package _global_
-# The bundled model, in about an hour on two cores. docs/airborne.md describes the files that data.root must hold.
+# The bundled model's recipe, for two cores. docs/airborne.md describes the files that data.root must hold.
 defaults:
   - override /data: sources
   - override /model: small
@@ -61,6 +61,8 @@ data:
   augment:
     thin: {probability: 0.6, most_points: 24000}
     drop_returns: true
+    hedges: true
+    landforms: true
     terrain: true
     outliers: {label: other}
     scale: {spread: 0.2}
