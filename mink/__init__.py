@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from mink.engine.serialization import curve_codes, serialize
     from mink.engine.tensor import SparseTensor, cat
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "IGNORE_LABEL",

@@ -456,7 +456,8 @@ def field_values(sample: Sample, name: str) -> np.ndarray:
     # An older model may know a field by a spelling that the readers no longer give.
     if field_name(name) in available:
         return _as_columns(available[field_name(name)])
-    computed = [feature for feature in FEATURES if feature not in arrays]
+    no_choice = {*arrays} if "intensity" in available else {*arrays, RELATIVE_INTENSITY}
+    computed = [feature for feature in FEATURES if feature not in no_choice]
     raise InputError(
         f"{sample.name} has no '{name}' besides its labels, and the model takes that as input. Use files that have "
         f"it, or train with other data.features. {suggest(name, [*computed, *DERIVED_FIELDS, *available])}"

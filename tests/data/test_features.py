@@ -136,3 +136,9 @@ def test_registered_features_come_before_and_after_the_augmentation_and_need_the
         assert (preprocessing.channels, preprocessing.reach) == (4, 5)
     with pytest.raises(InputError, match=r"no feature 'weighted_x'.*plugins="):
         stored_and_loaded(preprocessing)
+
+
+def test_a_file_with_no_intensity_is_not_offered_the_relative_one():
+    with pytest.raises(InputError, match="has no 'intensity'") as raised:
+        Preprocessing(0.5, (Feature.named("relative_intensity"),))(Sample(np.eye(3)))
+    assert "relative_intensity" not in str(raised.value)

@@ -8,11 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from mink.data import read_scan
+from mink.inference.segmenter import Usage
 
 HERE = Path(__file__).resolve().parent
 RELEASES = sorted(HERE.glob("[0-9]*"))
 TRAIN = ("train", "--config-dir=conf", "experiment=released")
 STOPPED_AT = 3
+USAGE = Usage(densities=(1, 50), context=True, margin_voxels=8, precision="auto")
 
 
 def lay_out(folder):

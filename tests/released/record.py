@@ -1,10 +1,11 @@
-"""`python -m tests.released.record` stores this version's files, from simulated data, for all later ones to open."""
+"""`python -m tests.released.record [FOLDER]` stores this version's files, of simulated data, for later ones to open."""
 
 import shutil
 import signal
 import sys
 import tempfile
 from contextlib import chdir, suppress
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -19,12 +20,14 @@ from mink.data.features import BUILT_IN
 from mink.data.simulator import simulate_room
 from mink.inference import Segmenter, load_model, save_model
 from mink.training.module import SegmentationModule
-from tests.released.files import HERE, STOPPED_AT, TRAIN, lay_out, logits
+from tests.released.files import HERE, STOPPED_AT, TRAIN, USAGE, lay_out, logits
 from tests.released.surface import stored_settings
 
 KEPT = ["*.txt", "*.safetensors", "cache/*/*", "run/identity.json", "run/metrics.csv", "run/checkpoints/last.ckpt"]
+KEPT += ["finished/config.yaml", "finished/metrics.*", "finished/best.json", "labelled/.report/*.json"]
 NARROW = {"stem_channels": 2, "stem_kernel_size": 3}
-# What the trained model lacks: the other class of network, the other inputs, time and the CRF.
+# What the trained model lacks: the other classes of network, the other inputs and voxels, time and the CRF.
+COLOR = (Feature.named("color"),)
 UNTRAINED = {
     "resnet": (
         {"name": "resnet", "channels": [2], "depths": [1], "block": "bottleneck", **NARROW},
@@ -33,19 +36,31 @@ UNTRAINED = {
     "hybrid_crf": (
         {"name": "unet", "channels": [3, 3], "depths": [1, 1], "dimension": 4, "block_kernel": "hybrid", **NARROW}
         | {"crf": {"guide": "color", "chroma_sigma": 60, "iterations": 2}},
-        Preprocessing(0.4, (Feature.named("color"),), Window(3, 1)),
+        Preprocessing(0.4, COLOR, Window(3, 1)),
+    ),
+    "oacnns": (
+        {"name": "oacnns", "channels": [4], "depths": [1], "cell_sizes": [[2, 3]], "decoder_channels": [4]}
+        | {"stem_channels": 4, "stem_depth": 1},
+        Preprocessing(0.4, COLOR, voxel_height=0.2, average_points=True, unit=1.0),
+    ),
+    "ptv3": (
+        {"name": "ptv3", "channels": [4, 4, 4], "depths": [1, 1, 1], "channels_per_head": 2, "patch_size": 16}
+        | {"stem_kernel_size": 3},
+        Preprocessing(0.4, COLOR),
     ),
 }
 
 
 def write_room(path, seed):
     room = simulate_room(seed, density=2)
-    table = np.column_stack([room.positions, room.colors, room.labels])
-    np.savetxt(path, table, "%.2f %.2f %.2f %d %d %d %d", header="x y z red green blue label", comments="")
+    returns = np.sort(np.random.default_rng(seed).integers(1, 4, (len(room), 2)))
+    table = np.column_stack([room.positions, room.colors, room.colors.mean(axis=1), returns, room.labels])
+    header = "x y z red green blue intensity return_number number_of_returns label"
+    np.savetxt(path, table, "%.2f %.2f %.2f" + " %d" * 7, header=header, comments="")
 
 
-def train(*overrides):
-    with mock.patch.object(sys, "argv", ["mink", *TRAIN, *overrides]):
+def command(*arguments):
+    with mock.patch.object(sys, "argv", ["mink", *arguments]):
         main()
 
 
@@ -58,7 +73,7 @@ def train_and_stop():
         return original(self, batch)
 
     with mock.patch.object(SegmentationModule, "training_step", stopping), suppress(SystemExit):
-        train()
+        command(*TRAIN)
 
 
 def write_untrained(path, architecture, preprocessing):
@@ -68,7 +83,7 @@ def write_untrained(path, architecture, preprocessing):
     for name, value in model.network.state_dict().items():
         if value.is_floating_point():
             value.uniform_(*((0.5, 1.5) if value.ndim == 1 and "mean" not in name else (-0.5, 0.5)))
-    save_model(model, path)
+    save_model(replace(model, usage=USAGE), path)
 
 
 def record(release):
@@ -76,9 +91,11 @@ def record(release):
         for seed, split in enumerate(["train", "val"]):
             write_room(f"{split}.txt", seed)
         lay_out(Path())
-        train("output_dir=whole")
+        command(*TRAIN, "output_dir=whole")
+        command(*TRAIN, "output_dir=finished", "trainer.validate_every=3")
         train_and_stop()
         shutil.copy("whole/model.safetensors", "trained.safetensors")
+        command("predict", "checkpoint=trained.safetensors", "input=v*.txt", "output=labelled")
         for name, parts in UNTRAINED.items():
             write_untrained(f"{name}.safetensors", *parts)
         save_file(
@@ -91,7 +108,7 @@ def record(release):
 
 
 if __name__ == "__main__":
-    folder = HERE / mink.__version__
+    folder = Path(sys.argv[1]).resolve() if sys.argv[1:] else HERE / mink.__version__
     if folder.exists():
         sys.exit(f"{folder} exists, and a release's files never change. Remove it only if that version is not out yet.")
     record(folder)

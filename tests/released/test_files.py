@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,17 +13,21 @@ import safetensors
 import torch
 from safetensors.numpy import load_file, save_file
 
+from mink import __version__
 from mink.data import DATASETS
 from mink.data.cache import Cache
 from mink.errors import InputError
 from mink.inference import load_model
+from mink.paths import ROOT
 from mink.reporting.differences import differences
+from mink.reporting.run_folder import RunFolder
 from mink.reproduce.workspace import Workspace
 from mink.storage import ADDED_KEYS
+from mink.training.validation import BestModel
 from tests.cli.conftest import mink
-from tests.released.files import RELEASES, STOPPED_AT, TRAIN, lay_out, logits
+from tests.released.files import RELEASES, STOPPED_AT, TRAIN, USAGE, lay_out, logits
 from tests.released.surface import stored_settings
-from tests.runs import history
+from tests.runs import history, run
 
 __all__ = ["mink"]
 
@@ -40,6 +45,10 @@ def release(request, tmp_path, monkeypatch):
     del sys.modules["released_rooms"]
 
 
+# 0.1.0 wrote none of the files that these tests open.
+since_the_second_release = pytest.mark.parametrize("release", RELEASES[1:], indirect=True, ids=lambda path: path.name)
+
+
 def open_cache(**arguments):
     dataset = DATASETS.create({"name": "released_rooms"})
     return Cache.of(dataset, {"name": "released_rooms", **arguments}, "cache"), dataset.scenes("val")[0]
@@ -49,8 +58,16 @@ def contents(pattern):
     return {path: path.read_bytes() for path in Path().glob(pattern)}
 
 
-def test_the_first_release_is_among_them():
-    assert "0.1.0" in [release.name for release in RELEASES]
+def test_the_first_release_and_this_one_are_among_them():
+    assert {"0.1.0", __version__} <= {release.name for release in RELEASES}
+
+
+@pytest.mark.slow
+def test_the_next_release_can_be_recorded(tmp_path):
+    result = run(sys.executable, "-m", "tests.released.record", tmp_path / "next", PYTHONPATH=str(ROOT))
+    assert result.returncode == 0, result.stderr
+    models = {path.name for path in RELEASES[-1].glob("*.safetensors")}
+    assert models <= {path.name for path in (tmp_path / "next").iterdir()}
 
 
 def test_models_give_the_recorded_logits(release):
@@ -60,6 +77,30 @@ def test_models_give_the_recorded_logits(release):
         spread = expected.std(axis=0).min()
         found = logits(load_model(f"{name}.safetensors"))
         np.testing.assert_allclose(found, expected, atol=1e-3 * spread, rtol=1e-5, err_msg=name)
+
+
+@since_the_second_release
+def test_a_model_keeps_its_unit_and_its_usage(release):
+    model = load_model("oacnns.safetensors")
+    assert (model.preprocessing.unit, model.usage) == (1, USAGE)
+
+
+@since_the_second_release
+def test_a_finished_run_keeps_its_scores_and_its_best_step(release, mink):
+    recorded = json.loads(Path("finished/metrics.json").read_text())
+    assert f"{recorded['accuracy']:.2f}" in mink("compare", "finished").out
+    best = BestModel(RunFolder(Path("finished")), SimpleNamespace(monitor="val_miou"), {}, [])
+    best.resume(6)
+    assert best.record == recorded["best"]
+
+
+@since_the_second_release
+def test_a_folder_s_report_keeps_its_earlier_tiles(release, mink):
+    assert mink("predict", "checkpoint=trained.safetensors", "input=t*.txt", "output=labelled").status == 0
+    tiles = json.loads(Path("labelled/report.json").read_text())["tiles"]
+    assert {tile["file"]: tile["points"] for tile in tiles} == {
+        f"{name}.ply": len(Path(name).read_text().splitlines()) - 1 for name in ("train.txt", "val.txt")
+    }
 
 
 def test_a_stopped_run_goes_on_from_its_cache_to_the_recorded_model(release, mink):

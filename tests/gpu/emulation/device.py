@@ -7,8 +7,8 @@
         torch.ones(3, device="cuda:1").sum().item()
 
 Tensors live in host memory and torch's CPU kernels compute them (`device.cpp`), under CUDA's rules on devices and
-autocast. mink's CUDA C++ runs on host threads, and its Triton kernels in Triton's interpreter. docs/gpu.md says what
-this can and cannot prove.
+autocast. mink's CUDA C++ runs on host threads, and its Triton kernels in Triton's interpreter. docs/verification.md
+says what this can and cannot prove.
 """
 
 import ctypes
