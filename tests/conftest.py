@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 import warnings
@@ -36,11 +37,24 @@ def pytest_configure(config):
         os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The modules and the tests live until the end, so the garbage collector need never search them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_collection_modifyitems(config, items):
     def is_on_cuda(item):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         return "cuda" in (parameters.get("backend"), parameters.get("any_path"))
 
+    # Each of these is a whole suite. Started last, it would leave the other workers idle for minutes.
+    items.sort(key=lambda item: item.path.name != "test_emulators.py")
     if not config.getoption("--on-gpu"):
         for item in items:
             if item.get_closest_marker("needs_gpu"):

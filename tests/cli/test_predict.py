@@ -301,7 +301,7 @@ def test_a_trained_model_on_real_tiles_whole_and_in_tiles(mink, shared):
     mink("predict", "checkpoint=run/model.safetensors", f"input={root / 'val'}", "output=labelled")
     assert score_with_laspy(root / "val", "labelled", Classes.from_card("aerial").codes) == confusion_of("run")
     script = [sys.executable, ROOT / "scripts/large_scenes.py", "margins", "run/model.safetensors", root]
-    script += ["--memory-gb", "0.55", "--widths", "full", "default"]
+    script += ["--memory-gb", "0.36", "--widths", "full", "default"]
     report = subprocess.run(script, capture_output=True, text=True, check=True).stdout
     full, default = (list(map(float, row)) for row in re.findall(r"(\d+) tiles, ([\d.]+)%.* at most (\S+)", report))
     assert min(full[0], default[0]) >= 9
