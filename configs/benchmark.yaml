@@ -11,6 +11,6 @@ network: minkunet34c  # the network of the network cases, or null to leave them 
 recipes: [scannet, s3dis, semantickitti]  # the experiments whose data loader the loader case times; each also with _modern
 precision: float32  # or float16 or bfloat16, for every engine alike
 peers: [spconv, spconv-triton, ocnn, torchsparse, minkowski-engine]  # each if it is installed. Also the drop-ins: mink.compat, mink.compat.spconv
-variants: []  # time mink again with each of these changes: one_thread, avx2, bfloat16, recompute
+variants: []  # time mink again with each of these changes: one_thread, avx2, bfloat16, int8, recompute
 repeats: 5  # timed rounds after a warm-up
 scaling: null  # N compares mink's time and memory on the cloud and on N copies of it, in place of the peers

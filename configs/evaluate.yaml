@@ -7,7 +7,7 @@ checkpoint: ???  # a model file, a checkpoint or a run folder, or a list of them
 split: null  # null is val, or test where a dataset has no val
 predictions: false  # write them for scenes with labels too; those with none always get them
 metrics: null  # metrics of plugins, as [name] or {name: {argument: value}}
-precision: float32  # or tf32 for a GPU's tensor cores, or mixed precision: bfloat16 or float16
+precision: float32  # or tf32, bfloat16, float16, int8 or auto, as for mink predict
 memory_gb: 2.0  # a scene that needs more is scored in tiles, as `mink predict` labels it; null never tiles
 margin_voxels: null  # the halo around each tile, as in `mink predict`; full gives the whole scene's logits
 unit: null  # of the files that declare none, as in `mink predict`

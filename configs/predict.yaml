@@ -25,4 +25,4 @@ columns: null  # the column names of a text or .bin file, as in [x,y,z,_,intensi
 overwrite: false  # label a scan again whose output exists
 memory_gb: 2.0  # the budget for points and activations; a scene that needs more is cut into tiles
 margin_voxels: null  # the halo that each tile sees around itself; full is the receptive field, null the model's own
-precision: null  # the model's own, or float32, tf32, bfloat16, float16, or auto: the fastest that keeps the labels
+precision: null  # the model's own, or float32, tf32, bfloat16, float16, int8, or auto: the fastest that keeps the labels

@@ -18,7 +18,7 @@ namespace mink {
 namespace {
 
 // pip does not rebuild after an edit here. Raise this, and its twin in backends/cpu.py, when a signature changes.
-constexpr int kInterface = 7;
+constexpr int kInterface = 8;
 
 template <class T>
 using StridedWeights = nb::ndarray<const T, nb::ndim<3>, nb::device::cpu>;
@@ -89,24 +89,25 @@ void bind_convolve(nb::module_& module) {
       [](const Pairs& pairs, const std::vector<Array<const Sum<T>, 2>>& input, const StridedWeights<T>& weights,
          const std::optional<Array<const Sum<T>, 1>>& scale, const std::optional<Array<const Sum<T>, 1>>& shift,
          const std::optional<Array<const T, 2>>& residual, bool relu, const Array<T, 2>& output,
-         const Machine& machine) {
+         const Machine& machine, const std::optional<Array<const Sum<T>, 1>>& residual_scale) {
         std::vector<Matrix<const Sum<T>>> parts;
         int64_t in = 0, out = output.shape(1);
         for (const auto& part : input) {
           require_shape("input", part, {pairs.source_rows()});
           parts.push_back(matrix(part));
-          in += part.shape(1) * (kIsBfloat16<T> ? 2 : 1);
+          in += part.shape(1) * kPerLane<T>;
         }
         require_shape("weights", weights, {pairs.offsets(), in, out});
         require_shape("output", output, {pairs.target_rows()});
         const Epilogue<T> epilogue{checked_data("scale", scale, {out}), checked_data("shift", shift, {out}),
-                                   checked_data("residual", residual, {pairs.target_rows(), out}), relu};
+                                   checked_data("residual", residual, {pairs.target_rows(), out}), relu,
+                                   checked_data("residual_scale", residual_scale, {out})};
         const Weights<T> view{weights.data(), weights.stride(0), weights.stride(1), weights.stride(2)};
         convolve<T>(pairs, parts, view, epilogue, matrix(output), machine);
       },
       "pairs"_a, "input"_a.noconvert(), "weights"_a.noconvert(), "scale"_a.noconvert().none(),
       "shift"_a.noconvert().none(), "residual"_a.noconvert().none(), "relu"_a, "output"_a.noconvert(), "machine"_a,
-      WithoutGil());
+      "residual_scale"_a.noconvert().none() = nb::none(), WithoutGil());
 }
 
 template <class T>
@@ -234,12 +235,14 @@ NB_MODULE(_mink_native, module) {
   nb::class_<Machine>(module, "Machine").def(nb::init<std::string, int>(), "instruction_set"_a, "threads"_a);
   module.def("supported_instruction_sets", &supported_instruction_sets);
   module.def("multiplies_bfloat16", &multiplies_bfloat16, "instruction_set"_a);
+  module.def("multiplies_bytes", &multiplies_bytes, "instruction_set"_a);
   module.def("spin_multiply_adds", &spin_multiply_adds, "rounds"_a, "machine"_a, WithoutGil());
   bind_table(module);
   bind_pairs(module);
   bind_convolve<float>(module);
   bind_convolve<double>(module);
   bind_convolve<Bfloat16>(module);
+  bind_convolve<Byte>(module);
   bind_weight_gradient<float>(module);
   bind_weight_gradient<double>(module);
   bind_weight_gradient<Bfloat16>(module);

@@ -32,5 +32,6 @@ spec.loader.exec_module(module)
 skipped = "not forcing_a_path and not reference and not cuda and not baseline and not workers and not usable_extension or cpu_is_the or agrees_with_the"
 tests = ["tests/engine", "tests/data/test_kernels.py"]
 tests += ["tests/nn/test_layers.py", "tests/nn/test_fused_norm.py", "tests/nn/test_saved_tensors.py"]
+tests += ["tests/nn/test_int8.py"]
 sys.exit(pytest.main(["-q", "--capture=sys", *tests, "-k", skipped]))
 PYTHON

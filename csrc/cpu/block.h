@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "cpu/bfloat16.h"
+#include "cpu/elements.h"
 #include "cpu/memory.h"
 
 namespace mink {
@@ -73,6 +73,7 @@ void for_each_block(int64_t count, const Body& body) {
 template <class Isa, class Stored, int kRows, int kVectors, class T, class Left, class Sums, class Prefetch>
 void multiply_block(const Left& left, const T* panel, int64_t depth, const Sums& sums, const Prefetch& prefetch_next) {
   using Vector = typename Lanes<Isa, T>::Vector;
+  using Totals = typename Lanes<Isa, std::conditional_t<kIsByte<Stored>, uint32_t, T>>::Vector;
   const Vector* right = reinterpret_cast<const Vector*>(panel);
   Vector block[kRows][kVectors];
 #pragma GCC unroll 8
@@ -90,6 +91,8 @@ void multiply_block(const Left& left, const T* panel, int64_t depth, const Sums&
         for (int v = 0; v < kVectors; ++v) {
           if constexpr (kIsBfloat16<Stored>) {
             Isa::add_pair_products(block[r][v], value, Vector(right[v]));
+          } else if constexpr (kIsByte<Stored>) {
+            Isa::add_byte_products(block[r][v], value, Vector(right[v]));
           } else {
             block[r][v] += value * right[v];
           }
@@ -99,9 +102,9 @@ void multiply_block(const Left& left, const T* panel, int64_t depth, const Sums&
   }
 #pragma GCC unroll 8
   for (int r = 0; r < kRows; ++r) {
-    Vector* row = reinterpret_cast<Vector*>(sums(r));
+    Totals* row = reinterpret_cast<Totals*>(sums(r));
 #pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) row[v] += block[r][v];
+    for (int v = 0; v < kVectors; ++v) row[v] += (Totals)block[r][v];
   }
 }
 

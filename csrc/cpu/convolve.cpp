@@ -2,6 +2,7 @@
 // One task owns one panel (a few vectors of output channels) of one tile of output rows, and adds the kernel offsets
 // into it in order. So there are no atomics, and no multiplication is wasted on padding rows.
 #include <algorithm>
+#include <cstring>
 #include <limits>
 
 #include "cpu/block.h"
@@ -69,7 +70,11 @@ class Convolution {
           }
         }
       });
-      Isa::run([&] { store(sums, begin, end, panel); });
+      if constexpr (kIsByte<Stored>) {
+        Isa::run([&] { store_bytes(sums, begin, end, panel); });
+      } else {
+        Isa::run([&] { store(sums, begin, end, panel); });
+      }
     });
   }
 
@@ -88,6 +93,9 @@ class Convolution {
     const auto operand = [from, step = in_stride](int64_t in, int64_t at) {
       if constexpr (kIsBfloat16<Stored>) {
         return paired(from[2 * in * step + at], from[(2 * in + 1) * step + at]);
+      } else if constexpr (kIsByte<Stored>) {
+        const auto byte = [&](int place) { return uint32_t{from[(4 * in + place) * step + at]} << 8 * place; };
+        return std::bit_cast<float>(byte(0) | byte(1) | byte(2) | byte(3));
       } else {
         return from[in * step + at];
       }
@@ -161,6 +169,40 @@ class Convolution {
     }
   }
 
+  // The same for bytes, which are rounded and saturate. The compiler would not vectorise that by itself.
+  void store_bytes(const T* sums, int64_t begin, int64_t end, int64_t panel) const {
+    constexpr int kLanes = Panels<Isa, T>::kLanes;
+    using Floats = typename Lanes<Isa, T>::Vector;
+    using Integers = typename Lanes<Isa, int32_t>::Vector;
+    typedef Byte Bytes __attribute__((vector_size(kLanes)));
+    const int64_t first = panels_.begin(panel), width = panels_.width(panel), channels = panels_.channels(panel);
+    Floats scale[Isa::kMaxVectors]{}, shift[Isa::kMaxVectors]{}, step[Isa::kMaxVectors]{};
+    for (int64_t c = 0; c < channels; ++c) {
+      scale[c / kLanes][c % kLanes] = epilogue_.scale ? epilogue_.scale[first + c] : 1;
+      shift[c / kLanes][c % kLanes] = (epilogue_.shift ? epilogue_.shift[first + c] : 0) + 0.5f;
+      step[c / kLanes][c % kLanes] = epilogue_.residual_scale ? epilogue_.residual_scale[first + c] : 1;
+    }
+    const Byte* const residual = epilogue_.residual;
+    const Matrix<Byte> output = output_;
+    for (int64_t row = begin; row < end; ++row, sums += width) {
+      const auto finish = [&](int64_t v, auto count) {
+        const int64_t at = row * output.columns + first + v * kLanes;
+        Floats value = __builtin_convertvector(reinterpret_cast<const Integers*>(sums)[v], Floats) * scale[v] + shift[v];
+        Bytes bytes{};
+        if (residual) {
+          std::memcpy(&bytes, residual + at, count);
+          value += __builtin_convertvector(__builtin_convertvector(bytes, Integers), Floats) * step[v];
+        }
+        value = value > 0 ? value : 0;  // Also for NaN, whose conversion is undefined.
+        bytes = __builtin_convertvector(__builtin_convertvector(value < 255 ? value : 255, Integers), Bytes);
+        std::memcpy(output.data + at, &bytes, count);
+      };
+      if (row + kRowsAhead < end) prefetch(output.row(row + kRowsAhead) + first, channels);
+      for (int64_t v = 0; v < channels / kLanes; ++v) finish(v, std::integral_constant<int, kLanes>{});
+      if (channels % kLanes) finish(channels / kLanes, channels % kLanes);
+    }
+  }
+
   const Pairs& pairs_;
   Parts<T> input_;
   int64_t depth_;
@@ -181,11 +223,14 @@ void convolve(const Pairs& pairs, Parts<Sum<T>> input, Weights<T> weights, Epilo
   };
   if constexpr (kIsBfloat16<T>) {
     with_bfloat16(machine.instruction_set, run);
+  } else if constexpr (kIsByte<T>) {
+    with_bytes(machine.instruction_set, run);
   } else {
     with_instruction_set(machine.instruction_set, run);
   }
 }
 
+template void convolve(const Pairs&, Parts<float>, Weights<Byte>, Epilogue<Byte>, Matrix<Byte>, const Machine&);
 template void convolve(const Pairs&, Parts<float>, Weights<Bfloat16>, Epilogue<Bfloat16>, Matrix<Bfloat16>,
                        const Machine&);
 template void convolve(const Pairs&, Parts<float>, Weights<float>, Epilogue<float>, Matrix<float>,

@@ -35,4 +35,12 @@ bool multiplies_bfloat16(const std::string& name) {
   return name == "portable";
 }
 
+bool multiplies_bytes(const std::string& name) {
+  require_instruction_set(name);
+#ifdef __x86_64__
+  if (name == "avx512") return __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw");
+#endif
+  return name == "portable";
+}
+
 }  // namespace mink

@@ -23,6 +23,9 @@ void require_instruction_set(const std::string& name);
 // Whether the instruction set multiplies bfloat16 (see `with_bfloat16`). For the others, callers widen to float.
 bool multiplies_bfloat16(const std::string& name);
 
+// Whether it multiplies bytes (see `with_bytes`).
+bool multiplies_bytes(const std::string& name);
+
 // kBytes is a vector's size. A block of sums takes kSums registers and is at most kMaxVectors wide, which leaves
 // room for one row of the other operand.
 struct Portable {
@@ -35,6 +38,18 @@ struct Portable {
     const uint32_t pair = std::bit_cast<uint32_t>(left);
     sums += std::bit_cast<float>(pair & 0xffff'0000) * (Vector)((Bits)right & 0xffff'0000);
     sums += std::bit_cast<float>(pair << 16) * (Vector)((Bits)right << 16);
+  }
+
+  // Each int32 lane of `sums` gains the dot product of the four unsigned bytes `left` with its signed ones in `right`.
+  template <class Vector>
+  static void add_byte_products(Vector& sums, const float& left, const Vector& right) {
+    typedef uint32_t Bits __attribute__((vector_size(kBytes)));
+    typedef int32_t Signed __attribute__((vector_size(kBytes)));
+    Bits total = (Bits)sums;
+    for (int bit = 0; bit < 32; bit += 8) {
+      total += (std::bit_cast<uint32_t>(left) >> bit & 0xff) * (Bits)((Signed)((Bits)right << (24 - bit)) >> 24);
+    }
+    sums = (Vector)total;
   }
 
   template <class Body>
@@ -75,6 +90,23 @@ struct Avx512Bf16 : Avx512 {
     body();
   }
 };
+
+struct Avx512Vnni : Avx512 {
+  template <class Vector>
+  [[gnu::target("avx512f,avx512vnni")]] static void add_byte_products(Vector& sums, const float& left,
+                                                                      const Vector& right) {
+    // With the intrinsic, GCC copies each sum to another register and back.
+    __m512 total = sums;
+    asm("vpdpbusd %2, %1, %0" : "+v"(total) : "v"(_mm512_set1_ps(left)), "v"((__m512)right));
+    sums = total;
+  }
+
+  template <class Body>
+  [[gnu::flatten, gnu::noinline, gnu::target("avx512f,avx512vl,avx512bw,avx512vnni,avx2,fma")]] static void run(
+      const Body& body) {
+    body();
+  }
+};
 #endif
 
 #ifdef __aarch64__
@@ -109,6 +141,16 @@ auto with_bfloat16(const std::string& name, const Body& body) {
   if (!multiplies_bfloat16(name)) throw std::invalid_argument("this CPU's '" + name + "' cannot multiply bfloat16");
 #ifdef __x86_64__
   if (name == "avx512") return body(Avx512Bf16{});
+#endif
+  return body(Portable{});
+}
+
+// The same, for the tags that have `add_byte_products`.
+template <class Body>
+auto with_bytes(const std::string& name, const Body& body) {
+  if (!multiplies_bytes(name)) throw std::invalid_argument("this CPU's '" + name + "' cannot multiply bytes");
+#ifdef __x86_64__
+  if (name == "avx512") return body(Avx512Vnni{});
 #endif
   return body(Portable{});
 }

@@ -78,7 +78,7 @@ template <class Stored, class T>
 void normalize(Matrix<const Stored> input, const T* mean, Epilogue<Stored> epilogue, Matrix<Stored> output,
                const Machine& machine) {
   for_each_chunk(input.rows, machine, [&](int64_t, int64_t begin, int64_t end) {
-    const auto [scale, shift, residual, relu] = epilogue;
+    const auto [scale, shift, residual, relu, _] = epilogue;
     const int64_t channels = input.columns;
     const T floor = relu ? T{0} : -std::numeric_limits<T>::infinity();
     for (int64_t at = begin * channels; at < end * channels; at += channels) {

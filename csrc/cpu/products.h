@@ -1,4 +1,4 @@
-// The matrix multiplications over a kernel map, for float, double and bfloat16.
+// The matrix multiplications over a kernel map, for float, double and bfloat16. Convolution also takes bytes.
 // The bindings have checked every shape.
 #pragma once
 
@@ -6,7 +6,7 @@
 #include <span>
 #include <string>
 
-#include "cpu/bfloat16.h"
+#include "cpu/elements.h"
 #include "cpu/memory.h"
 #include "cpu/pairs.h"
 
@@ -33,13 +33,15 @@ struct Epilogue {
   const Sum<T>* shift;
   const T* residual;
   bool relu;
+  // A residual of bytes is multiplied by this. No other is.
+  const Sum<T>* residual_scale = nullptr;
 };
 
 // Matrices with the same rows, which stand for their concatenation.
 template <class T>
 using Parts = std::span<const Matrix<const T>>;
 
-// output[target] = epilogue(sum of input[source] @ weights[offset]). A column of a bfloat16 input is two channels.
+// output[target] = epilogue(sum of input[source] @ weights[offset]). A column of the input is a lane of channels.
 template <class T>
 void convolve(const Pairs& pairs, Parts<Sum<T>> input, Weights<T> weights, Epilogue<T> epilogue,
               Matrix<T> output, const Machine& machine);

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from mink.architectures import Time
-from mink.benchmark.engines import BenchmarkedEngine, MinkEngine
+from mink.benchmark.engines import BenchmarkedEngine, Forward, MinkEngine, Variant
 from mink.benchmark.timing import Job
 from mink.engine.tensor import SparseTensor
 from mink.errors import BackendError, choose
 from mink.models import WithCRF, create
 from mink.nn import Conv, recompute_blocks
+from mink.nn.fusion import taking_over
+from mink.nn.int8 import Calibration, Int8
 
 IN_CHANNELS, CLASSES = 3, 20
 # The entry of `cases` that times the data loader, and no engine.
@@ -33,6 +35,7 @@ class Case:
         trains: Whether a run is a training step with SGD, and not a forward pass.
         keeps_maps: Whether the kernel maps are built once beforehand, and not in each run.
         recomputes: Whether mink's residual blocks use gradient checkpointing.
+        in_int8: Whether mink's network is calibrated on the input, and then runs in int8.
     """
 
     name: str
@@ -42,6 +45,15 @@ class Case:
     trains: bool = False
     keeps_maps: bool = False
     recomputes: bool = False
+    in_int8: bool = False
+
+    def has(self, variant: Variant) -> bool:
+        """Whether `variant` applies. int8 passes bytes from layer to layer, so it is for a network's inference."""
+        return not variant.in_int8 or not (self.trains or self.model is None or isinstance(self.model, Conv))
+
+    def as_variant(self, variant: Variant) -> "Case":
+        """This case with the settings of `variant`."""
+        return replace(self, dtype=variant.dtype or self.dtype, recomputes=variant.recomputes, in_int8=variant.in_int8)
 
     def job(self, engine: BenchmarkedEngine) -> Job:
         """One run of this case on `engine`."""
@@ -52,6 +64,8 @@ class Case:
         if not self.trains:
             module.eval().to(self.dtype)
             features = features.to(self.dtype)
+            if self.in_int8:
+                forward = _in_int8(module, forward, features)
             return torch.no_grad()(lambda: forward(features))
         is_single_layer = isinstance(self.model, Conv)
         if self.recomputes and not is_single_layer:
@@ -74,18 +88,20 @@ class Case:
         return step
 
     @torch.no_grad()
-    def check(self, settings: Iterable[tuple[str, torch.dtype]]) -> None:
-        """Compare mink's output for each backend and dtype with the reference's, so that no wrong result is timed."""
+    def check(self, backend: str, variants: Iterable[Variant]) -> None:
+        """Compare each variant's output on `backend` with the reference's, so that no wrong result is timed."""
         if self.model is None or self.trains:
             return
         module, forward = MinkEngine(self.rows, "reference").port(self.model, keep_maps=False)
         module.eval()
         expected = forward(self._features())
-        for backend, dtype in settings:
-            found = cast(Tensor, replace(self, dtype=dtype).job(MinkEngine(self.rows, backend))())
-            if not (found - expected).norm() <= max(1e-4, 10 * torch.finfo(dtype).eps) * expected.norm():
+        for variant in {replace(own, threads=None, recomputes=False) for own in variants}:
+            case, name = self.as_variant(variant), variant.backend or backend
+            found = cast(Tensor, case.job(MinkEngine(self.rows, name))())
+            rounding = 1 / 127 if case.in_int8 else torch.finfo(case.dtype).eps
+            if not (found - expected).norm() <= max(1e-4, 10 * rounding) * expected.norm():
                 raise BackendError(
-                    f"In '{self.name}' the output of {backend} differs from the reference's. Run `mink doctor`."
+                    f"In '{self.name}' the output of {name} differs from the reference's. Run `mink doctor`."
                 )
 
     @torch.no_grad()
@@ -117,6 +133,12 @@ class Case:
     def _features(self) -> Tensor:
         values = torch.randn(len(self.rows), self._channels[0], generator=torch.Generator().manual_seed(0))
         return values.to(self.rows.device)
+
+
+def _in_int8(module: nn.Module, forward: Forward, features: Tensor) -> Forward:
+    with torch.no_grad(), taking_over(calibration := Calibration(module)):
+        forward(features)
+    return taking_over(Int8(module, calibration.ranges))(forward)
 
 
 def plan_cases(

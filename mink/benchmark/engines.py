@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from mink import Coordinates, Kernel, SparseTensor, kernel_map
 from mink.benchmark.timing import Job
 from mink.engine.backends import get_backend
-from mink.errors import choose
+from mink.engine.backends.cpu import CpuBackend
+from mink.errors import InputError, choose
 
 # mink's name in the results.
 MINK = "mink"
@@ -65,28 +66,32 @@ class MinkEngine:
 class Variant:
     """mink with one setting changed. It is timed in the same run as plain mink, so that their ratio is reliable.
 
-    A field that is None keeps the run's own setting. `recomputes` turns on gradient checkpointing.
+    A field that is None keeps the run's own setting. `recomputes` and `in_int8` are those of a `Case`.
     """
 
     backend: str | None = None
     threads: int | None = None
     dtype: torch.dtype | None = None
     recomputes: bool = False
+    in_int8: bool = False
 
 
 _CHANGES = {
     "one_thread": Variant(threads=1),
     "avx2": Variant(backend="cpu:avx2"),
     "bfloat16": Variant(dtype=torch.bfloat16),
+    "int8": Variant(dtype=torch.float32, in_int8=True),
     "recompute": Variant(recomputes=True),
 }
 # Plain mink and its variants, by their names in the results.
 VARIANTS = {MINK: Variant()} | {f"{MINK} {name}": variant for name, variant in _CHANGES.items()}
 
 
-def variant_names(changes: Sequence[str], device: torch.device) -> list[str]:
+def variant_names(changes: Sequence[str], backend: str, device: torch.device) -> list[str]:
     """The names of plain mink and of mink with each of `changes`. A change that cannot run on `device` is an error."""
     for change in changes:
-        if backend := choose(_CHANGES, change, "A variant").backend:
-            get_backend(backend, device)
+        variant = choose(_CHANGES, change, "A variant")
+        kernels = get_backend(variant.backend or backend, device)
+        if variant.in_int8 and not (isinstance(kernels, CpuBackend) and kernels.multiplies_bytes):
+            raise InputError(f"The variant int8 needs a CPU with AVX-512 VNNI, not {kernels.name}. Leave it out.")
     return [MINK, *(f"{MINK} {change}" for change in dict.fromkeys(changes))]

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import cache, partial
 from multiprocessing import get_context
 from typing import Any
@@ -100,7 +99,7 @@ class _EngineWorker:
 
     def warm_up(self, pickled: bytes) -> None:
         case = pickle.loads(pickled)
-        case = replace(case, dtype=self.variant.dtype or case.dtype, recomputes=self.variant.recomputes)
+        case = case.as_variant(self.variant)
         job = case.job(self.engine.on_rows(case.rows))
         self.memory = PeakMemory(self.device)
         self.result, self.job = job(), job

@@ -67,8 +67,8 @@ class CaseResult:
 
 def run_case(case: Case, backend: str, engines: Mapping[str, EngineProcess], repeats: int) -> CaseResult:
     """Check mink's output for `case` on `backend`, then time the `engines` in turn for `repeats` rounds."""
-    variants = [VARIANTS[name] for name in engines if name in VARIANTS]
-    case.check({(variant.backend or backend, variant.dtype or case.dtype) for variant in variants})
+    engines = {name: own for name, own in engines.items() if name not in VARIANTS or case.has(VARIANTS[name])}
+    case.check(backend, [VARIANTS[name] for name in engines if name in VARIANTS])
     operations, not_timed = case.operations(MinkEngine(case.rows, backend)), {}
     for name, engine in engines.items():
         try:

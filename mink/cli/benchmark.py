@@ -88,7 +88,7 @@ def run(settings: BenchmarkSettings) -> None:
     if set(settings.cases) - {LOADER}:
         logger.info(f"Timing {len(workload.rows):,} voxels of {workload.name}, in {settings.precision}")
         if settings.scaling is None:
-            names = [*variant_names(settings.variants, device), *installed_peers(settings.peers, device)]
+            names = [*variant_names(settings.variants, backend, device), *installed_peers(settings.peers, device)]
             with engine_processes(names, backend, device) as processes:
                 engines = dict(zip(names, processes, strict=True))
                 compared = [run_case(case, backend, engines, settings.repeats) for case in cases]

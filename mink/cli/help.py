@@ -41,6 +41,12 @@ COMMANDS = {
         ("checkpoint=airborne input=tiles output=classified", "checkpoint=run input=tile.laz output=labelled.laz"),
         to_save_memory="Lower memory_gb, for smaller tiles. Only LAS and LAZ files are read a part at a time.",
     ),
+    "calibrate": Command(
+        "copy a model, with the scales that precision=int8 needs",
+        "predict",
+        ("checkpoint=run input=scans/train output=calibrated.safetensors",),
+        to_save_memory="Lower memory_gb, for smaller tiles.",
+    ),
     "score": Command(
         "score classified files against their reference, with no model",
         "score",

@@ -121,7 +121,7 @@ class Evaluation:
 
     def __post_init__(self) -> None:
         check_limits(1 if self.memory_gb is None else self.memory_gb, self.margin_voxels)
-        check_precision(self.precision, or_auto=True)
+        check_precision(self.precision, for_scenes=True)
 
     def __call__(self, model: Segmenter, scenes: Split) -> Scores | None:
         """Score `model` on all the `scenes`. None if their labels are withheld."""

@@ -25,6 +25,7 @@ from mink.data import Classes, Preprocessing
 from mink.errors import InputError
 from mink.inference.segmenter import Segmenter, Usage
 from mink.inference.tta import Views
+from mink.nn.int8 import check_ranges
 from mink.registry import Spec
 from mink.storage import check_version, replacing
 
@@ -102,14 +103,19 @@ def find_model(path: str | Path) -> Path:
 
 def describe_model(model: Segmenter) -> dict[str, Any]:
     """All of `model` but its weights, ready for JSON."""
-    return {
+    description = {
         "format_version": FORMAT_VERSION,
         "architecture": model.architecture,
         "classes": model.classes.as_dict(),
         "preprocessing": model.preprocessing.as_dict(),
         "dataset": model.dataset,
         "views": asdict(model.views),
-    } | ({} if model.usage == Usage() else {"usage": asdict(model.usage)})
+    }
+    if model.usage != Usage():
+        description["usage"] = asdict(model.usage)
+    if model.int8_ranges:
+        description["int8_ranges"] = dict(model.int8_ranges)
+    return description
 
 
 def model_to_bytes(model: Segmenter) -> bytes:
@@ -216,7 +222,9 @@ def _build(path: Path, text: str, weights: Mapping[str, Tensor], checksum: int |
         model = Segmenter.create(architecture, classes, preprocessing, dataset)
     model.network.load_state_dict(weights)
     model.network.eval()
-    return replace(model, views=views, usage=usage)
+    with _parsing(path):
+        check_ranges(model.network, ranges := description.get("int8_ranges", {}))
+    return replace(model, views=views, usage=usage, int8_ranges=ranges)
 
 
 @contextmanager

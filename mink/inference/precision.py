@@ -1,4 +1,4 @@
-"""The setting `precision`, which training, evaluation and prediction share: autocast, or torch's TF32 switch."""
+"""The setting `precision`, which training, evaluation and prediction share: autocast, torch's TF32 switch, or int8."""
 
 import logging
 import threading
@@ -12,11 +12,11 @@ import torch
 from mink.data import Batch
 from mink.engine.backends import get_backend
 from mink.engine.backends.cpu import CpuBackend
-from mink.errors import choose
+from mink.errors import InputError, choose
 
 logger = logging.getLogger(__name__)
 
-AUTO = "auto"
+AUTO, INT8 = "auto", "int8"
 # The share of float32's labels that a faster precision must give, in a trial of so many voxels.
 _LEAST_AGREEMENT, _FEWEST_TRIAL_VOXELS, _MOST_TRIAL_VOXELS = 0.995, 2000, 50_000
 
@@ -29,20 +29,34 @@ PRECISIONS: dict[str, torch.dtype | None] = {
 """The values of `precision`, each with the dtype of its autocast."""
 
 
-def check_precision(name: str, setting: str = "precision", *, or_auto: bool = False) -> None:
-    """Refuse a value of `setting` that is not one of `PRECISIONS`, nor `auto` where that is allowed."""
-    choose(PRECISIONS | dict.fromkeys([AUTO] * or_auto), name, setting)
+def check_precision(name: str, setting: str = "precision", *, for_scenes: bool = False) -> None:
+    """Refuse a value of `setting` that is not one of `PRECISIONS`. Whole scenes, unlike streams, have two more."""
+    choose(PRECISIONS | dict.fromkeys([INT8, AUTO] * for_scenes), name, setting)
 
 
-def faster_precisions(backend: str, device: torch.device) -> list[str]:
+def check_int8(backend: str, device: torch.device, *, is_calibrated: bool) -> None:
+    """Refuse int8 for a model that has no calibration, or on a backend that has no kernels for it."""
+    if not is_calibrated:
+        raise InputError(
+            "precision is int8, and this model is not calibrated for it. Make a copy that is, with "
+            "`mink calibrate checkpoint=MODEL input=SCANS output=FILE`."
+        )
+    if not (isinstance(kernels := get_backend(backend, device), CpuBackend) and kernels.multiplies_bytes):
+        raise InputError(
+            f"precision is int8, which needs a CPU with AVX-512 VNNI, and the backend here is {kernels.name}. "
+            "Use precision=auto, which takes int8 only where it runs."
+        )
+
+
+def faster_precisions(backend: str, device: torch.device, is_calibrated: bool) -> list[str]:
     """Those for which the hardware has instructions, fastest first. float16 is left out, since it can overflow."""
     if device.type == "cuda":
         return ["bfloat16", "tf32"] * (torch.cuda.get_device_capability(device) >= (8, 0))
     kernels = get_backend(backend, device)
-    # The portable kernels only spell the instruction out.
-    if isinstance(kernels, CpuBackend) and kernels.multiplies_bfloat16 and kernels.instruction_set != "portable":
-        return ["bfloat16"]
-    return []
+    # The portable kernels only spell the instructions out.
+    if not isinstance(kernels, CpuBackend) or kernels.instruction_set == "portable":
+        return []
+    return [INT8] * (is_calibrated and kernels.multiplies_bytes) + ["bfloat16"] * kernels.multiplies_bfloat16
 
 
 @dataclass

@@ -19,7 +19,7 @@ from mink.inference.precision import check_precision
 from mink.inference.segmenter import Segmenter
 from mink.inference.surveys.labeller import Labeller
 from mink.inference.surveys.rules import Coder, LabelRules
-from mink.inference.surveys.scan import check_finite
+from mink.inference.surveys.scan import check_finite, confidence_of
 from mink.inference.tiling.predict import Tiling, check_limits, no_progress
 from mink.inference.tta import Views
 from mink.progress import Progress
@@ -60,7 +60,7 @@ class Prediction:
     @property
     def confidence(self) -> np.ndarray:
         """The softmax probability of each point's class, as `[N]` float32."""
-        return torch.from_numpy(self.logits).softmax(dim=1).amax(dim=1).numpy()
+        return confidence_of(self.logits)
 
     def for_original_points(self, sample: Sample) -> "Prediction":
         """Extend the prediction to the points that were left out of a sample, such as a file's rows with no position.
@@ -93,8 +93,9 @@ class Predictor:
         margin_voxels: The halo: how many voxels beyond its own a tile sees. "full" is the network's receptive field,
             with which tiles give the whole scene's logits. None is the model's own, or about a quarter of that.
         precision: "bfloat16" or "float16" runs the network under autocast, and "tf32" lets a CUDA GPU multiply float32
-            on its tensor cores. "float32" leaves torch's own settings as they are. "auto" takes the fastest that keeps
-            the labels in a trial, and None the model's own choice. Logits are float32 in any case.
+            on its tensor cores. "int8" needs a calibrated model and a CPU with VNNI. "float32" leaves torch's own
+            settings as they are. "auto" takes the fastest that keeps the labels in a trial, and None the model's own
+            choice. Logits are float32 in any case.
         progress: Called with the name of a stage, how much of it is done, and how much there is in all.
         unit: That of arrays, and of files whose coordinate system gives none: a name such as "metre", "foot" or
             "us_survey_foot", or a list of the horizontal and the vertical one. None is what training took them for.
@@ -130,7 +131,7 @@ class Predictor:
         check_limits(memory_gb, margin_voxels)
         self.model = model if isinstance(model, Segmenter) else load_model(model)
         precision = self.model.usage.precision if precision is None else precision
-        check_precision(precision, or_auto=True)
+        check_precision(precision, for_scenes=True)
         if device is not None:
             self.model.network.to(device)
         self.backend, self.views, self.progress = backend, views or self.model.views, progress or no_progress

@@ -5,8 +5,9 @@ from __future__ import annotations
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,11 @@ from mink.architectures import NEWER
 from mink.data import Batch, Classes, Preprocessing, Sample
 from mink.engine.operators.points import merge_rows
 from mink.errors import InputError, check_number, suggest
-from mink.inference.precision import check_precision, in_precision
+from mink.inference.precision import INT8, check_int8, check_precision, in_precision
 from mink.inference.tta import Views
 from mink.models import NETWORKS, WithCRF, named_outputs
+from mink.nn.fusion import taking_over
+from mink.nn.int8 import Int8, Ranges
 from mink.registry import Spec, call_with
 
 OnBatch = Callable[[Mapping[str, Any], Batch], None]
@@ -45,7 +48,7 @@ class Usage:
     precision: str = "float32"
 
     def __post_init__(self) -> None:
-        check_precision(self.precision, "usage.precision", or_auto=True)
+        check_precision(self.precision, "usage.precision", for_scenes=True)
         if self.densities is not None:
             lowest, highest = map(float, self.densities)
             object.__setattr__(self, "densities", (lowest, highest))
@@ -67,6 +70,8 @@ class Segmenter:
         dataset: The name and arguments of the dataset that the model was trained on.
         views: The test-time augmentation that evaluation and a `Predictor` use unless they are given another.
         usage: The densities that it was trained on, and its defaults for labelling.
+        int8_ranges: What `mink calibrate` found: by a convolution's name, the lowest and the highest output of each
+            channel. The precision "int8" needs them. They hold only as long as the weights stay as they are.
 
     Example:
         >>> import numpy as np
@@ -86,6 +91,7 @@ class Segmenter:
     dataset: Spec
     views: Views = field(default_factory=Views)
     usage: Usage = field(default_factory=Usage)
+    int8_ranges: Ranges = field(default_factory=dict, repr=False)
 
     @classmethod
     def create(cls, architecture: Spec, classes: Classes, preprocessing: Preprocessing, dataset: Spec) -> Segmenter:
@@ -145,7 +151,7 @@ class Segmenter:
             backend: The engine backend that runs the network.
             origin: `[3]`, a corner of the voxel grid. None is the sample's lowest corner. Tiles pass the scene's.
             middle: `[3]`, the point from which the feature `position` is measured. None is the sample's mean.
-            precision: "float32", "tf32", "bfloat16" or "float16", as for a `Predictor`.
+            precision: "float32", "tf32", "bfloat16", "float16" or "int8", as for a `Predictor`.
             on_batch: Called with the network's named outputs and the `Batch` of voxels, on the network's device. Use
                 it to read other outputs than the logits: `batch.inverse` gives the voxel of each point.
 
@@ -166,7 +172,7 @@ class Segmenter:
             frames = int(batch.coordinates.numpy()[:, 4].max(initial=0)) + 1
             inputs = replace(inputs, coordinates=inputs.coordinates[:, [4, 1, 2, 3]], names=inputs.names * frames)
         with self.evaluating():
-            with in_precision(precision, self.device):
+            with self._computing(precision, backend):
                 outputs = named_outputs(self.network(inputs.tensor(backend)))
             if on_batch is not None:
                 on_batch(outputs, inputs)
@@ -175,6 +181,16 @@ class Segmenter:
                 means = merge_rows(batch.coordinates[:, :4].to(self.device), logits, "mean", backend=backend)
                 logits = means.slice(means.tensor)
         return logits.cpu().index_select(0, batch.inverse).numpy()
+
+    def _computing(self, precision: str, backend: str) -> AbstractContextManager[object]:
+        if precision != INT8:
+            return in_precision(precision, self.device)
+        check_int8(backend, self.device, is_calibrated=bool(self.int8_ranges))
+        return taking_over(self._int8)
+
+    @cached_property
+    def _int8(self) -> Int8:
+        return Int8(self.network, self.int8_ranges)
 
     @property
     def device(self) -> torch.device:

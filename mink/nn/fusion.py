@@ -5,6 +5,7 @@
 - That operation saves its input for backward, and its output is cheap to compute again from it. So on a CPU a
   convolution that reads such an output does not save it too, but recomputes it in backward (`_Recomputable`).
 - In inference on a CPU, convolutions read the two halves of a skip connection where they lie (`_Concatenation`).
+- While an `Inference` is `taking_over`, it computes the layers that inference folds. int8 is one, and does round.
 - `checkpoint` is gradient checkpointing of whole blocks, which a user turns on.
 
 A fused layer is never called as a module. So layers are fused only if their `forward` is mink's and no hook watches.
@@ -12,8 +13,9 @@ A fused layer is never called as a module. So layers are fused only if their `fo
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeGuard
 
@@ -25,10 +27,49 @@ from mink.engine.backends.base import Backend, Epilogue, FusesNorm, Norm, NormUp
 from mink.engine.coordinates import Coordinates
 from mink.engine.operators.convolution import convolve, convolve_fused, convolve_parts
 from mink.engine.operators.normalization import differentiable_norm_gradients
+from mink.engine.operators.rulebooks import Rulebook
 from mink.engine.recipes import Recipe
 from mink.engine.tensor import SparseTensor, cat, check_channels, check_sparse
 from mink.engine.tracing import NativeFunction, is_plain_eager, untraced
 from mink.nn.convolution import Conv
+
+
+class FoldedLayer(NamedTuple):
+    """One call of a convolution in inference, with the norm, residual and ReLU that are its epilogue."""
+
+    conv: Conv
+    norm: Norm
+    input: SparseTensor
+    residual: SparseTensor | None
+    relu: bool
+    rules: Rulebook
+
+    @property
+    def parts(self) -> list[SparseTensor]:
+        """The tensors whose concatenation is the input."""
+        return (isinstance(self.input, _Concatenation) and self.input.parts) or [self.input]
+
+    def compute(self) -> SparseTensor:
+        """The layer's output, in floating point."""
+        conv, added = self.conv, None if self.residual is None else self.residual._features
+        epilogue = Epilogue(None, conv.bias, added, self.relu, self.norm)
+        if len(self.parts) > 1:
+            return convolve_parts(self.parts, conv.weight, epilogue, conv.kernel, self.rules)
+        return convolve_fused(self.input, conv.weight, epilogue, conv.kernel, self.rules)
+
+
+Inference = Callable[[FoldedLayer], SparseTensor]
+_inference = ContextVar[Inference]("inference", default=FoldedLayer.compute)
+
+
+@contextmanager
+def taking_over(inference: Inference) -> Iterator[None]:
+    """A block in which `inference` gives the output of each folded layer that this thread calls."""
+    token = _inference.set(inference)
+    try:
+        yield
+    finally:
+        _inference.reset(token)
 
 
 def has_hooks(layer: nn.Module) -> bool:
@@ -63,15 +104,12 @@ def conv_norm(
         check_channels(residual, conv.out_channels, "The residual")
     # On other coordinates the sum is over their union, which no kernel fuses.
     is_aligned = residual is None or residual.coordinates == rules.target
-    # Through the slot, since reading `.features` would stop the residual from being recomputed by other layers.
-    added = None if residual is None else residual._features
     if is_aligned and _is_frozen(norm) and _has_shape_of(conv.weight, norm.running_mean):
         frozen = Norm(norm.running_mean, norm.running_var, norm.weight, norm.bias, norm.eps)
-        epilogue = Epilogue(None, conv.bias, added, relu, frozen)
-        if isinstance(input, _Concatenation) and input.parts:
-            return convolve_parts(input.parts, conv.weight, epilogue, conv.kernel, rules)
-        return convolve_fused(input, conv.weight, epilogue, conv.kernel, rules)
+        return _inference.get()(FoldedLayer(conv, frozen, input, residual, relu, rules))
 
+    # Through the slot, since reading `.features` would stop the residual from being recomputed by other layers.
+    added = None if residual is None else residual._features
     features = convolve(input, conv.weight, conv.bias, conv.kernel, rules, _recipe_of(input)).features
     backend, arguments = rules.target.backend, norm_arguments(norm)
     if not (norm.training and is_aligned and has_kernel(backend, features, arguments, added)):

@@ -1,6 +1,7 @@
 import io
 import pickle
 from contextlib import nullcontext
+from dataclasses import replace
 from importlib.util import find_spec
 from unittest.mock import MagicMock
 
@@ -101,7 +102,7 @@ def test_peers_that_are_not_installed_get_one_warning(monkeypatch):
 def test_a_variant_runs_with_its_change(change, threads, dtype, monkeypatch):
     # The worker sets this for its whole process.
     monkeypatch.setattr(arena, "PATIENCE_SECONDS_PER_BYTE", arena.PATIENCE_SECONDS_PER_BYTE)
-    (_, name), worker = variant_names([change, change], CPU), _EngineWorker()
+    (_, name), worker = variant_names([change, change], "cpu", CPU), _EngineWorker()
     worker.start(name, "cpu", CPU, 2)
     worker.warm_up(pickle.dumps(Case("", rows_of(3), nn.Conv(4, 4, 3))))
     assert (torch.get_num_threads(), worker.result.dtype) == (threads, dtype)
@@ -114,12 +115,25 @@ def test_a_variant_s_wrong_answer_is_not_timed(monkeypatch):
 
     monkeypatch.setattr(CpuBackend, "convolve", wrong_in_bfloat16)
     with pytest.raises(BackendError, match="differs from the reference"):
-        run_case(Case("", rows_of(3), nn.Conv(4, 4, 3)), "cpu", dict.fromkeys(variant_names(["bfloat16"], CPU)), 1)
+        run_case(Case("", rows_of(3), nn.Conv(4, 4, 3)), "cpu", dict.fromkeys(["mink", "mink bfloat16"]), 1)
+
+
+def test_int8_is_timed_on_a_network_s_inference_alone_and_only_if_it_is_right(monkeypatch):
+    network = torch.nn.Sequential(*(nn.ConvNorm(nn.Conv(width, 8, 3)) for width in (3, 8)))
+    case, int8 = Case("", rows_of(3), network), VARIANTS["mink int8"]
+    others = [replace(case, trains=True), replace(case, model=None), replace(case, model=nn.Conv(4, 4, 3))]
+    assert [own.has(int8) for own in (case, *others)] == [True, False, False, False]
+    case.check("cpu:portable", [int8])
+    monkeypatch.setattr(CpuBackend, "convolve_bytes", lambda *given, own=CpuBackend.convolve_bytes: own(*given) // 2)
+    with pytest.raises(BackendError, match="differs from the reference"):
+        case.check("cpu:portable", [int8])
+    with pytest.raises(InputError, match="VNNI, not reference"):
+        variant_names(["int8"], "reference", CPU)
 
 
 def test_an_unknown_variant_gets_a_suggestion():
     with pytest.raises(InputError, match="one_thread"):
-        variant_names(["one-thread"], CPU)
+        variant_names(["one-thread"], "cpu", CPU)
 
 
 def result_of(name, seconds):

@@ -49,6 +49,10 @@ UNTRAINED = {
         Preprocessing(0.4, COLOR),
     ),
 }
+CALIBRATED = (
+    {"name": "unet", "channels": [4, 4], "depths": [1, 1], **NARROW, "stem_channels": 4},
+    Preprocessing(0.4, COLOR),
+)
 
 
 def write_room(path, seed):
@@ -98,6 +102,8 @@ def record(release):
         command("predict", "checkpoint=trained.safetensors", "input=v*.txt", "output=labelled")
         for name, parts in UNTRAINED.items():
             write_untrained(f"{name}.safetensors", *parts)
+        write_untrained("plain", *CALIBRATED)
+        command("calibrate", "checkpoint=plain", "input=val.txt", "output=calibrated.safetensors")
         save_file(
             {name: logits(load_model(f"{name}.safetensors")) for name in ["trained", *UNTRAINED]}, "logits.safetensors"
         )

@@ -14,7 +14,7 @@ import torch
 from safetensors.numpy import load_file, save_file
 
 from mink import __version__
-from mink.data import DATASETS
+from mink.data import DATASETS, read_scan
 from mink.data.cache import Cache
 from mink.errors import InputError
 from mink.inference import load_model
@@ -83,6 +83,13 @@ def test_models_give_the_recorded_logits(release):
 def test_a_model_keeps_its_unit_and_its_usage(release):
     model = load_model("oacnns.safetensors")
     assert (model.preprocessing.unit, model.usage) == (1, USAGE)
+
+
+@since_the_second_release
+def test_a_calibrated_model_runs_in_int8(release):
+    model, room = load_model("calibrated.safetensors"), read_scan("val.txt")
+    exact, found = model.logits(room), model.logits(room, backend="cpu:portable", precision="int8")
+    assert 0 < np.abs(found - exact).max() < 0.05 * np.ptp(exact, axis=0).max()
 
 
 @since_the_second_release

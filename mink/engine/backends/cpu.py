@@ -26,7 +26,7 @@ from mink.engine.backends.base import (
 )
 from mink.errors import BackendError, suggest
 
-_INTERFACE = 7
+_INTERFACE = 8
 _NORM_DTYPES = (torch.bfloat16, torch.float32, torch.float64)
 _REBUILD = "Install a C++20 compiler (GCC 11 or Clang 14 at least), then install mink again."
 
@@ -77,6 +77,7 @@ class CpuBackend(Backend[Any, NativePlan], FusesNorm, HasAllocator, ReadsParts):
             )
         self.name = f"cpu:{self.instruction_set}"
         self.multiplies_bfloat16: bool = native().multiplies_bfloat16(self.instruction_set)
+        self.multiplies_bytes: bool = native().multiplies_bytes(self.instruction_set)
 
     def is_worth_allocating(self, like: Tensor) -> bool:
         return like.is_floating_point() and like.nbytes >= arena.MIN_BYTES
@@ -129,6 +130,19 @@ class CpuBackend(Backend[Any, NativePlan], FusesNorm, HasAllocator, ReadsParts):
         residual = None if epilogue.residual is None else _array(epilogue.residual, torch.bfloat16).view(torch.int16)
         steps = _array(epilogue.scale, torch.float32), _array(epilogue.shift, torch.float32), residual, epilogue.relu
         native().convolve(plan.pairs, *operands, *steps, output.view(torch.int16), self._machine())
+        return output
+
+    def convolve_bytes(
+        self, plan: NativePlan, parts: Sequence[Tensor], weight: Tensor, epilogue: Epilogue, step: Tensor | None
+    ) -> Tensor:
+        """`convolve_parts` of uint8 features, four channels at a time, with an int8 weight. Sums are int32.
+
+        The epilogue's residual is uint8 too, and is multiplied by `step`. Its result is rounded, and saturates uint8.
+        """
+        output = arena.empty((plan.target_rows, weight.shape[2]), torch.uint8)
+        operands = [part.view(-1).view(torch.float32).view(len(part), part.shape[1] // 4) for part in parts]
+        steps = epilogue.scale, epilogue.shift, epilogue.residual, epilogue.relu
+        native().convolve(plan.pairs, operands, weight.view(torch.uint8), *steps, output, self._machine(), step)
         return output
 
     def weight_gradient(self, plan: NativePlan, features: Tensor, gradient: Tensor) -> Tensor:

@@ -131,9 +131,7 @@ class ScanInputs:
         def label(with_logits: tuple[Sample, np.ndarray]) -> Labelled:
             chunk, own = with_logits
             check_finite(own)
-            # Classes come first, since torch reduces a few long rows many times faster than many short ones.
-            probabilities, labels = torch.from_numpy(own).T.contiguous().softmax(dim=0), own.argmax(axis=1)
-            confidence, heights = probabilities.amax(dim=0).numpy(), None
+            labels, confidence, heights = own.argmax(axis=1), confidence_of(own), None
             if ground is not None:
                 heights = np.zeros(len(chunk), np.float32)
                 rows = slice(None) if with_heights else np.flatnonzero(coder.needs_height(labels))
@@ -199,6 +197,14 @@ class ScanInputs:
         codes[~withheld] = self._noise.codes(chunk.positions[~withheld])
         marks = {WITHHELD: withheld | (codes > 0), _FIXED: np.where((codes > 0) & (fixed == _FREE), codes, fixed)}
         return with_fields(chunk, extras=chunk.extras | marks)
+
+
+def confidence_of(logits: np.ndarray) -> np.ndarray:
+    """The largest softmax probability of each row. torch's softmax would round differently with the thread count."""
+    # Classes come first, since a few long rows are reduced many times faster than many short ones.
+    by_class = np.array(logits.T, order="C")
+    by_class -= by_class.max(axis=0)
+    return 1 / np.exp(by_class, out=by_class).sum(axis=0)
 
 
 def check_finite(logits: np.ndarray) -> None:

@@ -23,7 +23,7 @@ from mink.data.preprocessing import report_unusable
 from mink.data.sample import WITHHELD, concatenate, is_withheld, with_fields
 from mink.engine.quantization import IGNORE_LABEL
 from mink.errors import InputError, MinkWarning, check_number
-from mink.inference.precision import AUTO, AutoPrecision, faster_precisions
+from mink.inference.precision import AUTO, INT8, AutoPrecision, check_int8, faster_precisions
 from mink.inference.segmenter import OnBatch, Segmenter
 from mink.inference.tiling.plan import DensityEstimate, TilePlan, round_up
 from mink.inference.tiling.receptive_field import NetworkProbe, ProbeError
@@ -94,6 +94,10 @@ class Tiling:
     on_batch: OnBatch | None = None
     may_exceed_budget: bool = False
     auto_precision: AutoPrecision = field(default_factory=AutoPrecision)
+
+    def __post_init__(self) -> None:
+        if self.precision == INT8:
+            check_int8(self.backend, self.model.device, is_calibrated=bool(self.model.int8_ranges))
 
     @property
     def chunk_points(self) -> int:
@@ -200,7 +204,7 @@ class Tiling:
         """`precision`, or for "auto" the one that a trial chooses, on this `batch` if none has yet."""
         if self.precision != AUTO:
             return self.precision
-        candidates = faster_precisions(self.backend, self.model.device)
+        candidates = faster_precisions(self.backend, self.model.device, bool(self.model.int8_ranges))
         return self.auto_precision.choose(
             batch, candidates, lambda part, name: self.model._batch_logits(part, self.backend, name)
         )

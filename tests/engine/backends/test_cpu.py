@@ -131,6 +131,29 @@ def test_bfloat16_is_summed_in_float32_and_rounded_once(path, in_channels, out_c
     assert_close(found, expected.bfloat16(), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("path", [path for path in PATHS if get_backend(path, "cpu").multiplies_bytes])
+@given(st.lists(st.integers(1, 18), min_size=1, max_size=2), st.integers(1, 90), st.integers(0, 300), st.booleans())
+def test_bytes_are_summed_exactly_and_saturate(path, fours, out_channels, count, has_residual):
+    rows = random_rows(count, count, 3, extent=4)
+    coordinates = Coordinates(rows, backend=path)
+    parts = [torch.randint(256, (len(rows), 4 * own), dtype=torch.uint8) for own in fours]
+    weight = torch.randint(-128, 128, (27, 4 * sum(fours), out_channels), dtype=torch.int8)
+    residual = torch.randint(256, (len(rows), out_channels), dtype=torch.uint8) if has_residual else None
+    scale, shift, step = torch.rand(3, out_channels) * torch.tensor([[2e-3], [255], [0.5]])
+    plan = kernel_map(coordinates, coordinates, Kernel.cube(3)).plan
+    found = coordinates.backend.convolve_bytes(plan, parts, weight, Epilogue(scale, shift, residual), step)
+
+    joined = SparseTensor(torch.cat(parts, dim=1).double(), rows, backend="reference")
+    exact = conv(joined, weight.double(), Kernel.cube(3)).features * scale + shift
+    exact = (exact + residual * step if has_residual else exact).clamp(0, 255)
+    assert found.dtype == torch.uint8
+    assert_close(found.double(), exact, rtol=0, atol=0.501)
+
+
+def test_every_cpu_has_a_path_that_multiplies_bytes():
+    assert get_backend("cpu:portable", "cpu").multiplies_bytes
+
+
 def test_every_cpu_has_a_path_that_multiplies_bfloat16_pairs():
     assert get_backend("cpu:portable", "cpu").multiplies_bfloat16
 

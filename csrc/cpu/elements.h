@@ -1,4 +1,5 @@
-// bfloat16, which convolution multiplies in pairs and accumulates in float.
+// The elements that are narrower than a lane: bfloat16, which convolution multiplies in pairs and sums in float, and
+// bytes, which it multiplies in fours and sums in int32.
 #pragma once
 
 #include <bit>
@@ -13,9 +14,18 @@ using Bfloat16 = int16_t;
 template <class T>
 constexpr bool kIsBfloat16 = std::is_same_v<T, Bfloat16>;
 
-// What values stored as T are summed in. For bfloat16 it also carries each pair of operands, as plain bits.
+// Quantised features are unsigned. Their weights have this type too, and are the bits of an int8.
+using Byte = uint8_t;
+
 template <class T>
-using Sum = std::conditional_t<kIsBfloat16<T>, float, T>;
+constexpr bool kIsByte = std::is_same_v<T, Byte>;
+
+// The type of a lane, and of the epilogue's arithmetic. It carries narrow operands, and the sums of bytes, as plain bits.
+template <class T>
+using Sum = std::conditional_t<kIsBfloat16<T> || kIsByte<T>, float, T>;
+
+template <class T>
+constexpr int kPerLane = sizeof(Sum<T>) / sizeof(T);
 
 inline float paired(Bfloat16 first, Bfloat16 second) {
   return std::bit_cast<float>(uint32_t{static_cast<uint16_t>(first)} | uint32_t{static_cast<uint16_t>(second)} << 16);
