@@ -14,6 +14,8 @@ template <class Isa, class T>
 struct Lanes {
   static constexpr int kCount = Isa::kBytes / sizeof(T);
   typedef T Vector __attribute__((vector_size(Isa::kBytes), aligned(alignof(T)), may_alias));
+  // The same with its natural alignment, which a function that takes it by reference may assume.
+  typedef T Register __attribute__((vector_size(Isa::kBytes)));
 };
 
 // Calls `body` with `value`, which lies in [1, kMax], as a compile-time constant.
@@ -73,13 +75,14 @@ void for_each_block(int64_t count, const Body& body) {
 template <class Isa, class Stored, int kRows, int kVectors, class T, class Left, class Sums, class Prefetch>
 void multiply_block(const Left& left, const T* panel, int64_t depth, const Sums& sums, const Prefetch& prefetch_next) {
   using Vector = typename Lanes<Isa, T>::Vector;
+  using Register = typename Lanes<Isa, T>::Register;
   using Totals = typename Lanes<Isa, std::conditional_t<kIsByte<Stored>, uint32_t, T>>::Vector;
   const Vector* right = reinterpret_cast<const Vector*>(panel);
-  Vector block[kRows][kVectors];
+  Register block[kRows][kVectors];
 #pragma GCC unroll 8
   for (int r = 0; r < kRows; ++r) {
 #pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) block[r][v] = Vector{};
+    for (int v = 0; v < kVectors; ++v) block[r][v] = Register{};
   }
   for (int64_t i = 0; i < depth;) {
     prefetch_next(i);
@@ -89,12 +92,13 @@ void multiply_block(const Left& left, const T* panel, int64_t depth, const Sums&
         const T value = left(r, i);
 #pragma GCC unroll 4
         for (int v = 0; v < kVectors; ++v) {
+          const Register operand = right[v];
           if constexpr (kIsBfloat16<Stored>) {
-            Isa::add_pair_products(block[r][v], value, Vector(right[v]));
+            Isa::add_pair_products(block[r][v], value, operand);
           } else if constexpr (kIsByte<Stored>) {
-            Isa::add_byte_products(block[r][v], value, Vector(right[v]));
+            Isa::add_byte_products(block[r][v], value, operand);
           } else {
-            block[r][v] += value * right[v];
+            block[r][v] += value * operand;
           }
         }
       }

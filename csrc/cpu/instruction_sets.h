@@ -95,10 +95,14 @@ struct Avx512Vnni : Avx512 {
   template <class Vector>
   [[gnu::target("avx512f,avx512vnni")]] static void add_byte_products(Vector& sums, const float& left,
                                                                       const Vector& right) {
-    // With the intrinsic, GCC copies each sum to another register and back.
+#ifdef __clang__
+    sums = (Vector)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)_mm512_set1_ps(left), (__m512i)right);
+#else
+    // With the intrinsic, GCC copies the sums between registers. With this, Clang is five times slower.
     __m512 total = sums;
     asm("vpdpbusd %2, %1, %0" : "+v"(total) : "v"(_mm512_set1_ps(left)), "v"((__m512)right));
     sums = total;
+#endif
   }
 
   template <class Body>
