@@ -14,7 +14,7 @@ from mink.engine.tensor import SparseTensor
 from mink.errors import BackendError, choose
 from mink.models import WithCRF, create
 from mink.nn import Conv, recompute_blocks
-from mink.nn.fusion import taking_over
+from mink.nn.fusion import running_layers_with
 from mink.nn.int8 import Calibration, Int8
 
 IN_CHANNELS, CLASSES = 3, 20
@@ -47,7 +47,7 @@ class Case:
     recomputes: bool = False
     in_int8: bool = False
 
-    def has(self, variant: Variant) -> bool:
+    def admits(self, variant: Variant) -> bool:
         """Whether `variant` applies. int8 passes bytes from layer to layer, so it is for a network's inference."""
         return not variant.in_int8 or not (self.trains or self.model is None or isinstance(self.model, Conv))
 
@@ -136,9 +136,9 @@ class Case:
 
 
 def _in_int8(module: nn.Module, forward: Forward, features: Tensor) -> Forward:
-    with torch.no_grad(), taking_over(calibration := Calibration(module)):
+    with torch.no_grad(), running_layers_with(calibration := Calibration(module)):
         forward(features)
-    return taking_over(Int8(module, calibration.ranges))(forward)
+    return running_layers_with(Int8(module, calibration.ranges))(forward)
 
 
 def plan_cases(

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from mink import Coordinates, Kernel, SparseTensor, kernel_map
 from mink.benchmark.timing import Job
 from mink.engine.backends import get_backend
-from mink.engine.backends.cpu import CpuBackend
 from mink.errors import InputError, choose
 
 # mink's name in the results.
@@ -92,6 +91,6 @@ def variant_names(changes: Sequence[str], backend: str, device: torch.device) ->
     for change in changes:
         variant = choose(_CHANGES, change, "A variant")
         kernels = get_backend(variant.backend or backend, device)
-        if variant.in_int8 and not (isinstance(kernels, CpuBackend) and kernels.multiplies_bytes):
+        if variant.in_int8 and not kernels.multiplies_bytes:
             raise InputError(f"The variant int8 needs a CPU with AVX-512 VNNI, not {kernels.name}. Leave it out.")
     return [MINK, *(f"{MINK} {change}" for change in dict.fromkeys(changes))]

@@ -67,7 +67,7 @@ class CaseResult:
 
 def run_case(case: Case, backend: str, engines: Mapping[str, EngineProcess], repeats: int) -> CaseResult:
     """Check mink's output for `case` on `backend`, then time the `engines` in turn for `repeats` rounds."""
-    engines = {name: own for name, own in engines.items() if name not in VARIANTS or case.has(VARIANTS[name])}
+    engines = {name: own for name, own in engines.items() if name not in VARIANTS or case.admits(VARIANTS[name])}
     case.check(backend, [VARIANTS[name] for name in engines if name in VARIANTS])
     operations, not_timed = case.operations(MinkEngine(case.rows, backend)), {}
     for name, engine in engines.items():

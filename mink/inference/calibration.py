@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, replace
 
 from mink.errors import InputError
 from mink.inference.segmenter import Segmenter
-from mink.nn.fusion import taking_over
+from mink.nn.fusion import running_layers_with
 from mink.nn.int8 import Calibration
 
 # With less of a network in int8, converting to bytes and back would cost what they save.
@@ -20,7 +20,7 @@ class _Observed(Segmenter):
     calibration: Calibration
 
     def _computing(self, precision: str, backend: str) -> AbstractContextManager[object]:
-        return taking_over(self.calibration)
+        return running_layers_with(self.calibration)
 
 
 def calibrated(model: Segmenter, label: Callable[[Segmenter], int]) -> Segmenter:

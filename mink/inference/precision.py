@@ -41,7 +41,7 @@ def check_int8(backend: str, device: torch.device, *, is_calibrated: bool) -> No
             "precision is int8, and this model is not calibrated for it. Make a copy that is, with "
             "`mink calibrate checkpoint=MODEL input=SCANS output=FILE`."
         )
-    if not (isinstance(kernels := get_backend(backend, device), CpuBackend) and kernels.multiplies_bytes):
+    if not (kernels := get_backend(backend, device)).multiplies_bytes:
         raise InputError(
             f"precision is int8, which needs a CPU with AVX-512 VNNI, and the backend here is {kernels.name}. "
             "Use precision=auto, which takes int8 only where it runs."

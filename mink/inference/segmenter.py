@@ -21,7 +21,7 @@ from mink.errors import InputError, check_number, suggest
 from mink.inference.precision import INT8, check_int8, check_precision, in_precision
 from mink.inference.tta import Views
 from mink.models import NETWORKS, WithCRF, named_outputs
-from mink.nn.fusion import taking_over
+from mink.nn.fusion import running_layers_with
 from mink.nn.int8 import Int8, Ranges
 from mink.registry import Spec, call_with
 
@@ -186,7 +186,7 @@ class Segmenter:
         if precision != INT8:
             return in_precision(precision, self.device)
         check_int8(backend, self.device, is_calibrated=bool(self.int8_ranges))
-        return taking_over(self._int8)
+        return running_layers_with(self._int8)
 
     @cached_property
     def _int8(self) -> Int8:

@@ -5,7 +5,7 @@
 - That operation saves its input for backward, and its output is cheap to compute again from it. So on a CPU a
   convolution that reads such an output does not save it too, but recomputes it in backward (`_Recomputable`).
 - In inference on a CPU, convolutions read the two halves of a skip connection where they lie (`_Concatenation`).
-- While an `Inference` is `taking_over`, it computes the layers that inference folds. int8 is one, and does round.
+- `running_layers_with` hands the folded layers to other code. int8 uses it, and is the one exception: it rounds.
 - `checkpoint` is gradient checkpointing of whole blocks, which a user turns on.
 
 A fused layer is never called as a module. So layers are fused only if their `forward` is mink's and no hook watches.
@@ -58,18 +58,18 @@ class FoldedLayer(NamedTuple):
         return convolve_fused(self.input, conv.weight, epilogue, conv.kernel, self.rules)
 
 
-Inference = Callable[[FoldedLayer], SparseTensor]
-_inference = ContextVar[Inference]("inference", default=FoldedLayer.compute)
+LayerRunner = Callable[[FoldedLayer], SparseTensor]
+_runner = ContextVar[LayerRunner]("runner", default=FoldedLayer.compute)
 
 
 @contextmanager
-def taking_over(inference: Inference) -> Iterator[None]:
-    """A block in which `inference` gives the output of each folded layer that this thread calls."""
-    token = _inference.set(inference)
+def running_layers_with(runner: LayerRunner) -> Iterator[None]:
+    """A block in which `runner` gives the output of each folded layer that this thread calls."""
+    token = _runner.set(runner)
     try:
         yield
     finally:
-        _inference.reset(token)
+        _runner.reset(token)
 
 
 def has_hooks(layer: nn.Module) -> bool:
@@ -106,7 +106,7 @@ def conv_norm(
     is_aligned = residual is None or residual.coordinates == rules.target
     if is_aligned and _is_frozen(norm) and _has_shape_of(conv.weight, norm.running_mean):
         frozen = Norm(norm.running_mean, norm.running_var, norm.weight, norm.bias, norm.eps)
-        return _inference.get()(FoldedLayer(conv, frozen, input, residual, relu, rules))
+        return _runner.get()(FoldedLayer(conv, frozen, input, residual, relu, rules))
 
     # Through the slot, since reading `.features` would stop the residual from being recomputed by other layers.
     added = None if residual is None else residual._features

@@ -109,7 +109,7 @@ def _suits_int8(layer: FoldedLayer) -> bool:
 
 
 class Calibration:
-    """An `Inference` in floating point, which notes the range of each layer of `network`."""
+    """A `LayerRunner` in floating point, which notes the range of each layer of `network`."""
 
     def __init__(self, network: nn.Module) -> None:
         self._network = network
@@ -147,7 +147,7 @@ class Calibration:
 
 
 class Int8:
-    """An `Inference` in int8, for the layers of `network` that have `ranges`. Each weight is rounded once, and kept."""
+    """A `LayerRunner` in int8, for the layers of `network` that have `ranges`. It rounds each weight once."""
 
     def __init__(self, network: nn.Module, ranges: Ranges) -> None:
         self._scales = {network.get_submodule(name): _Scale.spanning(*bounds) for name, bounds in ranges.items()}
@@ -165,16 +165,16 @@ class Int8:
         if (key := (layer.conv, *(part.conv for part in parts))) not in self._weights:
             self._weights[key] = _rounded(layer.conv.weight, torch.cat([own.step for own in scales]))
         weight, weight_step = self._weights[key]
-        scale, shift = layer.norm.folded()
-        shift = (shift if layer.conv.bias is None else shift + layer.conv.bias * scale) - output.low
-        residual, residual_step = None, None
+        folded = Epilogue(weight_step, layer.conv.bias, norm=layer.norm).folded()
+        scale, shift = cast(Tensor, folded.scale), cast(Tensor, folded.shift) - output.low
+        residual, residual_scale = None, None
         if layer.residual is not None:
             residual, (low, step) = cast(_Output, layer.residual).quantized()
-            shift, residual_step = shift + low, step / output.step
+            shift, residual_scale = shift + low, step / output.step
         # A ReLU's range starts at 0, so saturation applies it.
-        epilogue = Epilogue(weight_step * scale / output.step, shift / output.step, residual)
+        epilogue = Epilogue(scale / output.step, shift / output.step, residual)
         backend = cast(CpuBackend, layer.rules.map.backend)
-        return backend.convolve_bytes(layer.rules.map.plan, inputs, weight, epilogue, residual_step)
+        return backend.convolve_bytes(layer.rules.map.plan, inputs, weight, epilogue, residual_scale)
 
 
 def _rounded(weight: Tensor, input_step: Tensor) -> tuple[Tensor, Tensor]:

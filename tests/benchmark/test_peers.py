@@ -122,7 +122,7 @@ def test_int8_is_timed_on_a_network_s_inference_alone_and_only_if_it_is_right(mo
     network = torch.nn.Sequential(*(nn.ConvNorm(nn.Conv(width, 8, 3)) for width in (3, 8)))
     case, int8 = Case("", rows_of(3), network), VARIANTS["mink int8"]
     others = [replace(case, trains=True), replace(case, model=None), replace(case, model=nn.Conv(4, 4, 3))]
-    assert [own.has(int8) for own in (case, *others)] == [True, False, False, False]
+    assert [own.admits(int8) for own in (case, *others)] == [True, False, False, False]
     case.check("cpu:portable", [int8])
     monkeypatch.setattr(CpuBackend, "convolve_bytes", lambda *given, own=CpuBackend.convolve_bytes: own(*given) // 2)
     with pytest.raises(BackendError, match="differs from the reference"):

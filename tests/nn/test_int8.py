@@ -8,7 +8,7 @@ import mink
 from mink import nn
 from mink.engine.backends import get_backend
 from mink.engine.backends.cpu import CpuBackend, instruction_sets
-from mink.nn.fusion import taking_over
+from mink.nn.fusion import running_layers_with
 from mink.nn.int8 import Calibration, Int8
 from tests.oracles import random_rows
 
@@ -54,9 +54,9 @@ def settled(network, input):
 
 
 def in_int8(network, seen, input=None):
-    with taking_over(calibration := Calibration(network)):
+    with running_layers_with(calibration := Calibration(network)):
         network(seen)
-    with taking_over(Int8(network, calibration.ranges)):
+    with running_layers_with(Int8(network, calibration.ranges)):
         return network(seen if input is None else input).features, calibration.share_in_int8
 
 

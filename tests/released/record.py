@@ -26,8 +26,8 @@ from tests.released.surface import stored_settings
 KEPT = ["*.txt", "*.safetensors", "cache/*/*", "run/identity.json", "run/metrics.csv", "run/checkpoints/last.ckpt"]
 KEPT += ["finished/config.yaml", "finished/metrics.*", "finished/best.json", "labelled/.report/*.json"]
 NARROW = {"stem_channels": 2, "stem_kernel_size": 3}
-# What the trained model lacks: the other classes of network, the other inputs and voxels, time and the CRF.
 COLOR = (Feature.named("color"),)
+# What the trained model lacks: the other classes of network, the other inputs and voxels, time and the CRF.
 UNTRAINED = {
     "resnet": (
         {"name": "resnet", "channels": [2], "depths": [1], "block": "bottleneck", **NARROW},

@@ -197,6 +197,8 @@ class Backend(ABC, Generic[TableType, PlanType]):
     """
 
     name: str
+    # Whether it has the cpu backend's `convolve_bytes`, which int8 needs.
+    multiplies_bytes: bool = False
 
     @abstractmethod
     def unique(self, rows: Tensor) -> tuple[TableType, Tensor, Tensor]:

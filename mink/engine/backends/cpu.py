@@ -77,7 +77,7 @@ class CpuBackend(Backend[Any, NativePlan], FusesNorm, HasAllocator, ReadsParts):
             )
         self.name = f"cpu:{self.instruction_set}"
         self.multiplies_bfloat16: bool = native().multiplies_bfloat16(self.instruction_set)
-        self.multiplies_bytes: bool = native().multiplies_bytes(self.instruction_set)
+        self.multiplies_bytes = native().multiplies_bytes(self.instruction_set)
 
     def is_worth_allocating(self, like: Tensor) -> bool:
         return like.is_floating_point() and like.nbytes >= arena.MIN_BYTES
@@ -133,16 +133,22 @@ class CpuBackend(Backend[Any, NativePlan], FusesNorm, HasAllocator, ReadsParts):
         return output
 
     def convolve_bytes(
-        self, plan: NativePlan, parts: Sequence[Tensor], weight: Tensor, epilogue: Epilogue, step: Tensor | None
+        self,
+        plan: NativePlan,
+        parts: Sequence[Tensor],
+        weight: Tensor,
+        epilogue: Epilogue,
+        residual_scale: Tensor | None,
     ) -> Tensor:
         """`convolve_parts` of uint8 features, four channels at a time, with an int8 weight. Sums are int32.
 
-        The epilogue's residual is uint8 too, and is multiplied by `step`. Its result is rounded, and saturates uint8.
+        The epilogue's residual is uint8 too, times `residual_scale`. Its result is rounded, and saturates uint8.
         """
         output = arena.empty((plan.target_rows, weight.shape[2]), torch.uint8)
         operands = [part.view(-1).view(torch.float32).view(len(part), part.shape[1] // 4) for part in parts]
         steps = epilogue.scale, epilogue.shift, epilogue.residual, epilogue.relu
-        native().convolve(plan.pairs, operands, weight.view(torch.uint8), *steps, output, self._machine(), step)
+        bits = weight.view(torch.uint8)
+        native().convolve(plan.pairs, operands, bits, *steps, output, self._machine(), residual_scale)
         return output
 
     def weight_gradient(self, plan: NativePlan, features: Tensor, gradient: Tensor) -> Tensor:
